@@ -36,7 +36,7 @@ REJECTED = {
     "MissingAuthenticationTokenException",
     "401",
 }
-_THROTTLED = {
+THROTTLED = {
     "ProvisionedThroughputExceededException",
     "ThrottlingException",
     "RequestLimitExceeded",
@@ -99,7 +99,7 @@ def explain(cause: Exception, config: Config, operation: str, region: str | None
             message = f"The AWS credentials have expired or can't be fetched: {said}. Renew them."
         elif code in UNREACHABLE:
             message = f"Can't reach DynamoDB: {said}. Check endpoint_url, region and the network."
-        elif code in _THROTTLED:
+        elif code in THROTTLED:
             message = f"DynamoDB is throttling {table} ({code}). If it lasts, add capacity."
         else:
             message = f"A request to {table} failed ({code}): {said}."

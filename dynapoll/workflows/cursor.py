@@ -38,6 +38,8 @@ class Query:
     late: bool = False
     # Only the last key of the range.
     highest: bool = False
+    # At most this many items, where a whole page has been throttled.
+    limit: int | None = None
 
 
 @attrs.frozen

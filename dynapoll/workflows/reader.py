@@ -61,7 +61,7 @@ def _parameters(config: Config, workflow_id: str, query: Query) -> Wire:
         names["#ts"] = config.sort_key
     if query.keys_only:
         params["ProjectionExpression"] = "#ts"
-    if query.highest:
-        params["Limit"] = 1
+    if limit := 1 if query.highest else query.limit:
+        params["Limit"] = limit
     params["ScanIndexForward"] = not query.highest
     return params
