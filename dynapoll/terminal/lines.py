@@ -3,10 +3,11 @@
 import contextlib
 import json
 import re
-import unicodedata
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
+
+from wcwidth import wcswidth
 
 from dynapoll._text import printable
 from dynapoll._times import parse_time, to_datetime
@@ -95,18 +96,11 @@ def change_line(change: model.Change, width: int) -> list[Cell]:
 def fit(text: str, width: int) -> str:
     """Printable, and exactly ``width`` terminal cells wide."""
     text = printable(text[: width * 2 + 1])
-    if _cells(text) > width:
-        while text and _cells(text) >= width:
+    if wcswidth(text) > width:
+        while text and wcswidth(text) >= width:
             text = text[:-1]
         text += "…" * (width > 0)
-    return text + " " * (width - _cells(text))
-
-
-def _cells(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    wide = sum(unicodedata.east_asian_width(char) in "WF" for char in text)
-    return len(text) + wide - sum(unicodedata.combining(char) > 0 for char in text)
+    return text + " " * (width - wcswidth(text))
 
 
 def _line(
@@ -118,11 +112,11 @@ def _line(
         when = to_datetime(round(seconds * 1e6)).astimezone().time().isoformat("milliseconds")
     cells: list[Cell] = [(when, "dim")]
     cells += (("  " + fit(text, size), colour) for text, size, colour in columns)
-    room = width - 1 - sum(_cells(text) for text, _ in cells)
+    room = width - 1 - sum(wcswidth(text) for text, _ in cells)
     for text, colour in details:
         if text and room > 3:
             cells.append((shown := " " + fit(text, room - 1).rstrip(), colour))
-            room -= _cells(shown)
+            room -= wcswidth(shown)
     return cells
 
 
