@@ -1,0 +1,115 @@
+"""Files that a release wrote still open, and mean what they meant. See ``record.py``."""
+
+import fcntl
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import urllib3
+
+import dynapoll
+from dynapoll import StopReason
+from dynapoll.changes import ChangesPoller, ConflictError, create_app, open_change_log
+from dynapoll.testing import EventRecorder
+from tests.released import record
+
+ADMIN, GARDENER = "dpk_sample-admin", "dpk_sample-gardener"
+STORY = [(kind, task_id) for kind, task_id, _ in record.STORY]
+POND = {"title": "Dig a pond", "status": "todo", "project": "garden"}
+ROOF = {"title": "Mend the roof", "status": "done", "project": "house", "assignedAgents": ["Zoë"]}
+
+
+@pytest.fixture(autouse=True)
+def samples(isolated):
+    shutil.copytree(Path(__file__).with_name("0.1.0"), ".", dirs_exist_ok=True)
+
+
+@pytest.fixture
+def sqlite_log(stack):
+    return stack.enter_context(open_change_log("changes.db"))
+
+
+@pytest.fixture
+def dynamodb_log(dynapoll_table, stack):
+    stored = json.loads(Path("changes-dynamodb.json").read_text())
+    client = record.plain_client(dynapoll_table.endpoint_url)
+    client.create_table(**stored["table"], BillingMode="PAY_PER_REQUEST")
+    for item in stored["items"]:
+        client.put_item(TableName="changes", Item=item)
+    return stack.enter_context(open_change_log("dynamodb://changes"))
+
+
+def read_feed(app, key=ADMIN, since=None, checkpoint=None, **options):
+    """All that a watcher is given, and its board."""
+    with record.serving(app) as url, ChangesPoller(url, key, **options) as poller:
+        if checkpoint:
+            path = Path(checkpoint)
+            path.write_text(re.sub(r"http://127\.0\.0\.1:\d+", url, path.read_text()))
+        recorder = EventRecorder(poller)
+        poller.start_polling(since, checkpoint)
+        assert (poller.finish(10), recorder.errors) == (StopReason.FINISHED, [])
+        return recorder.events, dict(poller.tasks)
+
+
+def told(changes):
+    return [(change.type, change.task_id) for change in changes]
+
+
+@pytest.mark.parametrize("kind", record.KEYS)
+def test_a_workflow_checkpoint_keeps_its_floor_its_keys_and_its_held_event(dynapoll_table, kind):
+    table, keys = record.events_table(kind), record.KEYS[kind][1]
+    for key in keys[:4]:  # The terminal event is in the checkpoint alone.
+        table.put_item(Item={"workflow_id": "wf", "timestamp": key})
+    options = {"table_name": table.name, "checkpoint": f"workflow-{kind}.json"}
+    events = dynapoll.follow("wf", 10, **options)
+    late, last = events
+    assert (late.timestamp, late.late, events.reason) == (keys[2], True, StopReason.FAILED)
+    assert last.data == {"workflow_id": "wf", "timestamp": keys[4], **record.TERMINAL}
+    assert list(dynapoll.follow("wf", 10, **options)) == []
+
+
+def test_a_checkpoint_is_refused_while_it_is_locked_as_the_release_locks_it():
+    with open("workflow-text.json.lock", "ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with pytest.raises(dynapoll.CheckpointError, match="in use"):
+            next(dynapoll.follow("wf", 5, table_name="text-keys", checkpoint="workflow-text.json"))
+
+
+def test_a_native_feed_checkpoint_gives_what_was_pending_then_what_is_new(sqlite_log):
+    changes, board = read_feed(create_app(sqlite_log), checkpoint="feed-native.json")
+    assert told(changes) == STORY[2:]
+    assert (changes[0].data, changes[0].task) == ({"agent": "Zoë"}, ROOF | {"status": "todo"})
+    assert board == {"roof": ROOF, "pond": POND}
+
+
+def test_a_veritas_checkpoint_gives_what_was_pending_then_what_is_new():
+    app = record.veritas(1, 2, 3, 4)
+    changes, board = read_feed(app, checkpoint="feed-veritas.json", dialect="veritas")
+    assert told(changes) == [("comment.added", "roof")] * 3
+    assert [change.data["text"] for change in changes] == ["Note 2", "Note 3", "Note 4"]
+    assert board["roof"]["status"] == "todo"
+
+
+def test_a_keys_file_grants_what_it_granted(sqlite_log):
+    app = create_app(sqlite_log, "keys.json")
+    assert read_feed(app, GARDENER)[1] == {"pond": POND}
+    change = {"type": "task.completed", "taskId": "pond"}
+    with record.serving(app) as url:
+        responses = [
+            urllib3.request("POST", f"{url}/api/changes", json=change, headers={"X-API-Key": key})
+            for key in ("dpk_unknown", GARDENER, ADMIN)
+        ]
+    assert [response.status for response in responses] == [401, 403, 201]
+
+
+@pytest.mark.parametrize("store", ["sqlite_log", "dynamodb_log"])
+def test_a_change_log_gives_its_history_and_its_board_and_takes_more(request, store):
+    log = request.getfixturevalue(store)
+    changes, board = read_feed(create_app(log), since="2025-01-01")
+    assert (told(changes), board) == (STORY, {"roof": ROOF, "pond": POND})
+    assert [c.timestamp for c in changes] == [f"2026-01-01T00:00:00.00000{n}Z" for n in range(6)]
+    with pytest.raises(ConflictError, match="archived"):
+        log.record("task.completed", "gate")
+    assert log.record("task.restored", "gate").task["project"] == "garden"
