@@ -222,7 +222,7 @@ def test_a_last_save_that_fails_outranks_the_reason_for_stopping(memory, service
 def signal_at(point, call):
     """Make a call, with SIGUSR1 at the ``point``-th place where Python could run a handler.
 
-    False if the call had fewer such places.
+    False if the call had fewer such places. One that blocks gets SIGALRM.
     """
     passed = 0
 
@@ -231,30 +231,33 @@ def signal_at(point, call):
         if event in {"call", "c_return"} and (passed := passed + 1) == point:
             signal.raise_signal(signal.SIGUSR1)
 
+    signal.setitimer(signal.ITIMER_REAL, 10, 1)  # Repeated, since unwinding may block again.
     sys.setprofile(count)
     try:
         call()
     finally:
         sys.setprofile(None)
+        signal.setitimer(signal.ITIMER_REAL, 0)
     return passed >= point
 
 
 @pytest.mark.parametrize("interrupted", ["wait", "stop_polling"])
 def test_a_signal_handler_can_stop_at_any_point_of_a_wait_or_another_stop(
-    service, clock, on_signal, stack, interrupted
+    memory, clock, on_signal, interrupted
 ):
+    # Not the fixture: disposing of a deadlocked service would hang before the failure is shown.
+    service = dynapoll.DynamoDbPollingService(clock=clock)
     on_signal(signal.SIGUSR1, lambda *_: service.stop_polling(None))
     on_signal(signal.SIGALRM, lambda *_: pytest.fail("The stop in the handler never returned."))
-    stack.callback(signal.alarm, 0)
     call = {"wait": lambda: service.wait(0.001), "stop_polling": service.stop_polling}[interrupted]
     reasons = []
     service.subscribe(id, on_stop=reasons.append)
     for point in itertools.count(1):
-        signal.alarm(10)
         service.start_polling("wf")
         clock.advance(0)
         if not signal_at(point, call):
             break
         assert service.wait(5) is StopReason.STOPPED
         assert reasons == [StopReason.STOPPED] * point
+    service.dispose()
     assert point > 3
