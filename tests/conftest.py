@@ -8,6 +8,7 @@ import hypothesis
 import pytest
 
 import dynapoll
+from dynapoll.config.parts import events_table
 from dynapoll.dynamodb.codec import encode_item
 from dynapoll.dynamodb.retry import call_with_retries
 from dynapoll.testing import ManualClock
@@ -118,7 +119,7 @@ class Table:
         self.name = f"events-{uuid.uuid4().hex[:12]}"
         self._monkeypatch.setenv("DYNAPOLL_TABLE_NAME", self.name)
         dynapoll.create_table(**settings)
-        self._config = dynapoll.load_config()
+        self._table = events_table(dynapoll.load_config())
 
     def put(self, *stamps, kind="note", **fields):
         self.put_items({"timestamp": stamp, "event_type": kind, **fields} for stamp in stamps)
@@ -126,7 +127,7 @@ class Table:
     def put_items(self, items):
         for item in items:
             call_with_retries(
-                self._config, "put_item", Item=encode_item({"workflow_id": "wf"} | item)
+                self._table, "put_item", Item=encode_item({"workflow_id": "wf"} | item)
             )
 
     def fill(self, count, **fields):

@@ -14,7 +14,8 @@ from dynapoll.changes.model import CREATED, Change, check_change
 from dynapoll.changes.stores import Store
 from dynapoll.changes.stores.dynamodb import DynamoDbStore
 from dynapoll.changes.stores.sqlite import SqliteStore
-from dynapoll.config import load_config
+from dynapoll.config.loader import load_connection
+from dynapoll.config.settings import parse
 from dynapoll.errors import ConfigError
 from dynapoll.polling.clock import real_monotonic
 
@@ -56,7 +57,8 @@ def open_change_log(location: str | os.PathLike[str] = "changes.db", **settings:
     """
     text = os.fspath(location)
     if match := re.fullmatch(r"dynamodb://(.*?)/?", text.strip(), re.IGNORECASE):
-        return ChangeLog(DynamoDbStore(load_config(**settings | {"table_name": match[1]})))
+        table_name = parse("table_name", match[1], "the store's address")
+        return ChangeLog(DynamoDbStore(load_connection(**settings), table_name))
     if "://" in text or text.strip() in {"", ":memory:"}:
         raise ConfigError(
             f"The store must be a file's path or dynamodb://TABLE, not {quoted(text)}."

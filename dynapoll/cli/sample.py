@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from dynapoll._times import now_micros
 from dynapoll.config import Config
+from dynapoll.config.parts import events_table
 from dynapoll.dynamodb.codec import encode_item
 from dynapoll.dynamodb.write import TOKEN, new_token, put_new
 from dynapoll.polling.clock import real_monotonic
@@ -64,7 +65,7 @@ class SampleWorkflow:
             stamp = now_micros() // 1000 + 1
             self._work(1.5)
             wire = encode_item(item | {"text": "sent over a slow link"}) | {TOKEN: new_token()}
-            while not put_new(self._config, wire | encode_item({"timestamp": stamp})):
+            while not put_new(events_table(self._config), wire | encode_item({"timestamp": stamp})):
                 stamp += 1
             self._call("technical", "auth.reset_session", 1.1)
 

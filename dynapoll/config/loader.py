@@ -1,13 +1,14 @@
 """Merging the sources of settings: arguments, the host, the environment, then the file."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import attrs
 
 from dynapoll._text import printable, quoted
 from dynapoll.config.files import file_layers
+from dynapoll.config.parts import Connection
 from dynapoll.config.settings import SETTINGS, Config, parse, unknown_setting
 from dynapoll.errors import ConfigError
 
@@ -37,10 +38,20 @@ def configure(**settings: Any) -> None:
 
 def load_config(**settings: Any) -> Config:
     """The settings in force, with these arguments on top."""
+    return _load(SETTINGS, settings)
+
+
+def load_connection(**settings: Any) -> Connection:
+    """The way to DynamoDB. A fault in any other setting is no obstacle to it."""
+    return Connection.of(_load(attrs.fields_dict(Connection), settings))
+
+
+def _load(wanted: Container[str], arguments: Mapping[str, Any]) -> Config:
     merged: dict[str, Any] = {}
     for origin, layer in _written_layers():
-        merged |= read_written(layer, origin)
-    return Config(**merged | configured | _clean(settings, "the arguments"))
+        merged |= read_written(layer, origin, wanted)
+    merged |= configured | _clean(arguments, "the arguments")
+    return Config(**{name: value for name, value in merged.items() if name in wanted})
 
 
 def resolve(config: Config | None, settings: Mapping[str, Any]) -> Config:
@@ -62,7 +73,9 @@ def _written_layers() -> Iterator[Layer]:
         yield host_layer()
 
 
-def read_written(layer: Mapping[str, Any], origin: str) -> dict[str, Any]:
+def read_written(
+    layer: Mapping[str, Any], origin: str, wanted: Container[str] = SETTINGS
+) -> dict[str, Any]:
     """Settings as people write them: capitals and hyphens are fine, and blanks are skipped."""
     respelt = {}
     for written, value in layer.items():
@@ -71,7 +84,7 @@ def read_written(layer: Mapping[str, Any], origin: str) -> dict[str, Any]:
             raise unknown_setting(str(written), origin)
         if name in respelt:
             raise ConfigError(f"{name} is set twice in {origin}, in two spellings. Keep one.")
-        if not (isinstance(value, str) and not value.strip()):
+        if name in wanted and not (isinstance(value, str) and not value.strip()):
             respelt[name] = value
     return _clean(respelt, origin)
 

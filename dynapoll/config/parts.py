@@ -12,7 +12,8 @@ class _Part:
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        return cls(**{field.name: getattr(config, field.name) for field in attrs.fields(cls)})  # type: ignore[misc]
+        record: Any = cls  # Only the subclasses have fields.
+        return cls(**{field.name: getattr(config, field.name) for field in attrs.fields(record)})
 
 
 @attrs.frozen
@@ -47,3 +48,31 @@ class Connection(_Part):
     endpoint_url: str | None
     session: Any
     max_pool_connections: int
+
+
+@attrs.frozen
+class Table:
+    """A DynamoDB table, and the sentences that end an error about it."""
+
+    connection: Connection
+    name: str
+    partition_key: str
+    sort_key: str
+    if_missing: str
+    if_wrong_keys: str
+
+
+def events_table(config: Config) -> Table:
+    return Table(
+        Connection.of(config),
+        config.table_name,
+        config.partition_key,
+        config.sort_key,
+        if_missing="Check table_name (--table) and region, or create it with 'dynapoll init'.",
+        if_wrong_keys=(
+            f"The settings are partition_key={config.partition_key!r}, "
+            f"sort_key={config.sort_key!r} and sort_key_prefix={config.sort_key_prefix!r}. "
+            "Set them to match the table. Its partition key must be text, and a prefix needs a "
+            "text sort key."
+        ),
+    )

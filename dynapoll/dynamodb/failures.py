@@ -3,7 +3,7 @@
 import re
 
 from dynapoll._text import printable, quoted
-from dynapoll.config import Config
+from dynapoll.config.parts import Table
 from dynapoll.errors import SourceError
 
 NO_TABLE = "ResourceNotFoundException"
@@ -18,8 +18,20 @@ BAD_REPLY = "BadReply"
 UNREACHABLE = {"EndpointConnectionError", "ConnectTimeoutError", "ProxyConnectionError", "SSLError"}
 BAD_SETTINGS = {"NoRegionError", "InvalidRegionError", "ProfileNotFound", "ConfigParseError"}
 
+_BAD_AWS_CONFIG = BAD_SETTINGS | {
+    "InfiniteLoopConfigError",
+    "InvalidChecksumConfigError",
+    "InvalidConfigError",
+    "InvalidDefaultsMode",
+    "InvalidIMDSEndpointError",
+    "InvalidIMDSEndpointModeError",
+    "InvalidProxiesConfigError",
+    "InvalidRetryModeError",
+    "InvalidSTSRegionalEndpointsConfigError",
+    "UnknownCredentialError",
+}
 _NO_CREDENTIALS = {"NoCredentialsError", "PartialCredentialsError"}
-_DENIED = {"AccessDeniedException", "AccessDenied", "403"}
+_DENIED = {"AccessDeniedException", "AccessDenied"}
 _EXPIRED = {
     "ExpiredToken",
     "ExpiredTokenException",
@@ -27,7 +39,6 @@ _EXPIRED = {
     "TokenRetrievalError",
     "UnauthorizedSSOTokenError",
     "SSOTokenLoadError",
-    "RuntimeError",  # How botocore says that a refresh gave expired credentials.
 }
 REJECTED = {
     "UnrecognizedClientException",
@@ -46,80 +57,146 @@ _ABOUT_KEYS = re.compile(
     r"key condition|keycondition|required keys",
     re.IGNORECASE,
 )
+_ABOUT_KMS = re.compile(r"KMS key|AWSKMS|\bkms:[A-Z]")
+_ABOUT_TIME = re.compile(r"Signature (expired|not yet current)")
 
 
-def _code(cause: Exception) -> str:
-    return _answer(cause).get("Code") or type(cause).__name__
-
-
-def _answer(cause: Exception) -> dict[str, str]:
-    response = getattr(cause, "response", None)
-    return response.get("Error", {}) if isinstance(response, dict) else {}
+class BadReply(Exception):
+    """A reply that can't be believed, and why."""
 
 
 def blames_credentials(cause: Exception) -> bool:
-    return _code(cause) in _NO_CREDENTIALS | _DENIED | _EXPIRED | REJECTED
+    """Whether other credentials might cure it. A denial shows that AWS knows these."""
+    return _is_expiry(cause) or _is_rejection(cause) or _code(cause) in _NO_CREDENTIALS
 
 
-def explain(cause: Exception, config: Config, operation: str, region: str | None) -> SourceError:
-    code = printable(_code(cause), 80)
-    said = printable(_answer(cause).get("Message") or str(cause), 300).rstrip(".")
-    table = f"table {quoted(config.table_name)} in region {region}"
-    if config.endpoint_url:
-        table += f" at {config.endpoint_url}"
+def is_answer_to(cause: Exception, operation: str) -> bool:
+    """Whether the request got as far as DynamoDB, which then refused it."""
+    return getattr(cause, "operation_name", None) == _action(operation)
+
+
+def _explain_setup(cause: Exception) -> SourceError | None:
+    """For a fault in this machine's settings or credentials, whichever table was asked for."""
+    code, said = _code(cause), _said(cause)
     permanent = True
-    if code == NO_TABLE:
-        message = (
-            f"There is no {table}. Check table_name (--table) and region, "
-            "or create it with 'dynapoll init'."
-        )
-    elif code == "NoRegionError":
+    if code == "NoRegionError":
         message = (
             "No AWS region is set. Set region (--region), DYNAPOLL_REGION or AWS_DEFAULT_REGION."
         )
-    elif code in BAD_SETTINGS:
+    elif code in _BAD_AWS_CONFIG:
         message = f"{said}. Check profile (--profile), region, AWS_PROFILE and ~/.aws/config."
+    elif code == "ValueError" and said.startswith("Invalid endpoint"):
+        message = f"{said}. Check endpoint_url and AWS_ENDPOINT_URL."
+    elif code == "MissingDependencyException":
+        message = f"{said}."
     elif code in _NO_CREDENTIALS:
         message = (
             f"No AWS credentials were found ({said}). Run 'aws configure', choose a profile "
             "(--profile), or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
         )
-    elif code in _DENIED:
-        action = operation.title().replace("_", "")
-        message = f"Access denied to {table}: {said}. Grant the IAM permission dynamodb:{action}."
-    elif code in REJECTED:
+    elif _is_rejection(cause):
         message = f"AWS rejected the credentials: {said}. Check them, and this machine's clock."
-    elif code == INVALID and _ABOUT_KEYS.search(said):
-        return wrong_keys(config, said)
-    elif code in {INVALID, "ParamValidationError"}:
-        message = f"DynamoDB refused the request on {table}: {said}."
-    else:
+    elif _is_expiry(cause):
         permanent = False
-        if code in _EXPIRED:
-            message = f"The AWS credentials have expired or can't be fetched: {said}. Renew them."
-        elif code in UNREACHABLE:
-            message = f"Can't reach DynamoDB: {said}. Check endpoint_url, region and the network."
-        elif code in THROTTLED:
-            message = f"DynamoDB is throttling {table} ({code}). If it lasts, add capacity."
-        else:
-            message = f"A request to {table} failed ({code}): {said}."
+        message = f"The AWS credentials have expired or can't be fetched: {said}. Renew them."
+    elif _ABOUT_TIME.search(said):
+        permanent = False  # A process that was frozen after signing need only sign again.
+        message = f"AWS refused the request's time: {said}. If it lasts, set this machine's clock."
+    else:
+        return None
     return SourceError(message, code=code, permanent=permanent)
 
 
-def wrong_keys(config: Config, evidence: str) -> SourceError:
+def explain_connecting(cause: Exception) -> SourceError:
+    code = _code(cause)
+    message = f"Can't set up the connection to DynamoDB ({code}): {_said(cause)}."
+    return _explain_setup(cause) or SourceError(message, code=code)
+
+
+def explain(cause: Exception, table: Table, operation: str, region: str | None) -> SourceError:
+    if error := _explain_setup(cause):
+        return error
+    code, said = _code(cause), _said(cause)
+    where = f"table {quoted(table.name)} in region {region}"
+    if table.connection.endpoint_url:
+        where += f" at {table.connection.endpoint_url}"
+    permanent = True
+    if (step := getattr(cause, "operation_name", None)) and not is_answer_to(cause, operation):
+        # botocore makes requests of its own, such as AssumeRole, on the way to ours.
+        permanent = code in {*_DENIED, "ValidationError"}
+        message = (
+            f"Can't get AWS credentials, because {step} failed ({code}): {said}. "
+            "Check the profile's role, and who is trusted to assume it."
+        )
+    elif code == NO_TABLE:
+        message = f"There is no {where}. {table.if_missing}"
+    elif code in _DENIED and _ABOUT_KMS.search(str(cause)):
+        message = (
+            f"Access denied to the KMS key of {where}: {said}. "
+            "Grant kms:Decrypt on that key, in IAM and in the key's policy."
+        )
+    elif code in _DENIED:
+        action = _action(operation)
+        message = f"Access denied to {where}: {said}. Grant the IAM permission dynamodb:{action}."
+    elif code == INVALID and _ABOUT_KEYS.search(said):
+        return wrong_keys(table, said)
+    elif code in {INVALID, "ParamValidationError"}:
+        message = f"DynamoDB refused the request on {where}: {said}."
+    elif code == BAD_REPLY:
+        return bad_reply(table, said)
+    else:
+        permanent = False
+        if code in UNREACHABLE:
+            message = f"Can't reach DynamoDB: {said}. Check endpoint_url, region and the network."
+        elif code in THROTTLED:
+            message = f"DynamoDB is throttling {where} ({code}). If it lasts, add capacity."
+        else:
+            message = f"A request to {where} failed ({code}): {said}."
+            if code.isdecimal():
+                message += " If it lasts, check endpoint_url and any proxy."
+    return SourceError(message, code=code, permanent=permanent)
+
+
+def wrong_keys(table: Table, evidence: str) -> SourceError:
     return SourceError(
-        f"The keys of table {quoted(config.table_name)} don't fit the settings "
-        f"partition_key={quoted(config.partition_key)}, sort_key={quoted(config.sort_key)} and "
-        f"sort_key_prefix={quoted(config.sort_key_prefix)}: {evidence}. Set them to match the "
-        "table. Its partition key must be text, and a prefix needs a text sort key.",
+        f"The keys of table {quoted(table.name)} don't fit: {evidence}. {table.if_wrong_keys}",
         code=WRONG_KEYS,
         permanent=True,
     )
 
 
-def bad_reply(config: Config) -> SourceError:
+def bad_reply(table: Table, evidence: str) -> SourceError:
     return SourceError(
-        f"The reply for table {quoted(config.table_name)} is cut short or isn't DynamoDB's. "
+        f"The reply for table {quoted(table.name)} is damaged or isn't DynamoDB's: {evidence}. "
         "If it lasts, check endpoint_url and any proxy.",
         code=BAD_REPLY,
     )
+
+
+def _is_expiry(cause: Exception) -> bool:
+    # botocore has no class of its own for a refresh that gave expired credentials.
+    stale = isinstance(cause, RuntimeError) and "credentials are still expired" in str(cause)
+    return stale or _code(cause) in _EXPIRED
+
+
+def _is_rejection(cause: Exception) -> bool:
+    code = _code(cause)
+    # AWS names its errors, so a bare status is the word of something in between.
+    return code in REJECTED and not code.isdecimal() and not _ABOUT_TIME.search(_said(cause))
+
+
+def _action(operation: str) -> str:
+    return operation.title().replace("_", "")
+
+
+def _code(cause: Exception) -> str:
+    return printable(_answer(cause).get("Code") or type(cause).__name__, 80)
+
+
+def _said(cause: Exception) -> str:
+    return printable(str(_answer(cause).get("Message") or cause), 300).rstrip(".")
+
+
+def _answer(cause: Exception) -> dict[str, str]:
+    response = getattr(cause, "response", None)
+    return response.get("Error", {}) if isinstance(response, dict) else {}

@@ -5,33 +5,40 @@ is most of the CPU of a query. Our calls send wire values, and decode their own 
 else's calls on the same resource behave as boto3 documents.
 """
 
-import threading
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from dynapoll.dynamodb.codec import Wire, decode_page
+from dynapoll.dynamodb.integrity import checked_body
 
 if TYPE_CHECKING:
-    from mypy_boto3_dynamodb import DynamoDBClient
+    from botocore.client import BaseClient
+    from botocore.model import OperationModel
+
+# The operations whose replies skip botocore's parser, and what parses each instead.
+_PARSERS: dict[str, Callable[[str], Wire]] = {"Query": decode_page}
+
+# Unlike a threading.local, this tells greenlets apart even if gevent arrives after it.
+_ours = ContextVar("dynapoll_call", default=False)
 
 
-class _Thread(threading.local):
-    ours = False
-
-
-_thread = _Thread()
-
-
-def call(client: "DynamoDBClient", operation: str, params: Wire) -> Wire:
-    _thread.ours = True
+def call(client: "BaseClient", operation: str, params: Wire) -> Wire:
+    token = _ours.set(True)
     try:
         reply: Wire = getattr(client, operation)(**params)
         return reply
     finally:
-        _thread.ours = False
+        _ours.reset(token)
 
 
-def install(client: "DynamoDBClient") -> None:
+def take_replies(client: "BaseClient") -> None:
+    """Check every reply to our calls on this client, and parse the pages among them."""
+    client.meta.events.register("before-parse", _parse)
+
+
+def skip_conversions(client: "BaseClient") -> None:
+    """Keep our calls out of the hooks that a resource puts on its client."""
     from boto3.dynamodb.transform import TransformationInjector, copy_dynamodb_params
 
     # The resource registers its transformers under these ids, again for each Table(), and a taken
@@ -49,18 +56,27 @@ def install(client: "DynamoDBClient") -> None:
         event, unique_id = f"{stage}.dynamodb", f"dynamodb-{name}"
         events.unregister(event, unique_id=unique_id)
         events.register(event, _for_others(transformer), unique_id=unique_id)
-    events.register("before-parse.dynamodb.Query", _parse_query)
 
 
 def _for_others(transformer: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda **kwargs: None if _thread.ours else transformer(**kwargs)
+    return lambda **kwargs: None if _ours.get() else transformer(**kwargs)
 
 
-def _parse_query(response_dict: Wire, customized_response_dict: Wire, **_: object) -> None:
-    if not _thread.ours or response_dict["status_code"] != 200:
+def _parse(
+    operation_model: "OperationModel",
+    response_dict: Wire,
+    customized_response_dict: Wire,
+    **_: object,
+) -> None:
+    if not _ours.get():
+        return
+    status = response_dict["status_code"]
+    body = checked_body(status, response_dict["headers"], response_dict["body"])
+    response_dict["body"] = body
+    if status != 200 or (parse := _PARSERS.get(operation_model.name)) is None:
         return
     try:
-        customized_response_dict.update(decode_page(response_dict["body"].decode()))
+        customized_response_dict.update(parse(body.decode()))
     except (ValueError, LookupError, TypeError, AttributeError):
         return  # Not a page of items. botocore can make of it what it will.
     response_dict["body"] = b"{}"

@@ -1,16 +1,18 @@
 """The module-level boto3 resource: one for each set of connection settings, made on first use."""
 
+import contextlib
 import weakref
 from typing import TYPE_CHECKING, Any, TypeAlias
 from urllib.parse import urlsplit
 
 import attrs
 
+from dynapoll import _deadline
 from dynapoll._fork import ForkSafeLock, in_child
 from dynapoll.config import Config
 from dynapoll.config.loader import resolve
+from dynapoll.config.parts import Connection
 from dynapoll.dynamodb import failures, fastpath
-from dynapoll.dynamodb.codec import Wire
 
 if TYPE_CHECKING:
     import boto3
@@ -21,23 +23,35 @@ if TYPE_CHECKING:
 # botocore waits 60 s for each. A full page takes well under a second.
 _CONNECT_TIMEOUT = 5
 _READ_TIMEOUT = 10
+# Where boto3 ends up looking when it finds no other credentials.
+_MACHINE_ROLES = {"iam-role", "container-role"}
 
 
 @attrs.frozen
-class _Connection:
+class Link:
+    """What has been built for a ``Connection``. It is replaced whole to change credentials."""
+
     resource: "Resource"
     # None where it is the user's, which this must not keep alive.
     own_session: "boto3.Session | None"
 
 
-_Connections: TypeAlias = dict[tuple[object, ...], _Connection]
+@attrs.define
+class _Slot:
+    """The links of one session. A session of ours has only one."""
 
-_connections: _Connections = {}
-_of_users_sessions: weakref.WeakKeyDictionary[object, _Connections] = weakref.WeakKeyDictionary()
-# Guards building a connection, since boto3 sessions aren't thread-safe. A child forked in the
-# middle of that would wait for ever for a half-imported boto3.
-_lock = ForkSafeLock()
-_lock.hold_during_fork()
+    links: dict[tuple[object, ...], Link] = attrs.Factory(dict)
+    # Guards the session, which isn't thread-safe. Finding credentials can take as long as a person
+    # takes to type a code, so nobody else's requests may need this lock.
+    lock: ForkSafeLock = attrs.Factory(ForkSafeLock)
+    renewals_tried: int = 0
+
+
+_of_own_sessions: dict[tuple[object, ...], _Slot] = {}
+_of_users_sessions: weakref.WeakKeyDictionary[object, _Slot] = weakref.WeakKeyDictionary()
+# Guards importing. A child forked in the middle would wait for ever for a half-imported boto3.
+_import_lock = ForkSafeLock()
+_import_lock.hold_during_fork()
 
 
 def get_dynamodb_resource(config: Config | None = None, **settings: Any) -> "Resource":
@@ -46,103 +60,133 @@ def get_dynamodb_resource(config: Config | None = None, **settings: Any) -> "Res
     Resources aren't thread-safe: from threads, use only its ``meta.client``. It makes one
     attempt for each call, since dynapoll does its own retrying.
     """
-    config = resolve(config, settings)
-    try:
-        return _connect(config).resource
-    except Exception as cause:
-        raise failures.explain(cause, config, "connect", config.region) from cause
+    return connect(Connection.of(resolve(config, settings))).resource
 
 
 def reset_dynamodb_resource() -> None:
     """Forget the shared resources, so that the next request reads AWS's settings afresh."""
-    _connections.clear()
+    _of_own_sessions.clear()
     _of_users_sessions.clear()
 
 
-def call(config: Config, operation: str, **params: Any) -> Wire:
-    """Make one request on the configured table, in wire values. Raises ``SourceError``."""
-    params["TableName"] = config.table_name
-    connection = None
-    try:
-        connection = _connect(config)
-        try:
-            return fastpath.call(connection.resource.meta.client, operation, params)
-        except Exception as cause:
-            had_none = type(cause).__name__ == "NoCredentialsError"
-            if not (
-                failures.blames_credentials(cause) and _renew(config, connection, had_none=had_none)
-            ):
-                raise
-        return fastpath.call(_connect(config).resource.meta.client, operation, params)
-    except Exception as cause:
-        region = connection.resource.meta.client.meta.region_name if connection else config.region
-        raise failures.explain(cause, config, operation, region) from cause
+def connect(connection: Connection) -> Link:
+    """The shared link, built if there is none yet. Raises ``SourceError``."""
+    key, slot = _key(connection), _slot(connection)
+    if key not in slot.links:
+        with slot.lock:
+            if key not in slot.links:
+                try:
+                    _import_boto3()
+                    session = connection.session or _new_session(connection)
+                    slot.links[key] = _build(connection, session)
+                except Exception as cause:
+                    raise failures.explain_connecting(cause) from cause
+    return slot.links[key]
 
 
-def _key(config: Config) -> tuple[object, ...]:
-    return config.profile, config.region, config.endpoint_url, config.max_pool_connections
+def renew(connection: Connection, failed: Link, *, signed: bool) -> Link:
+    """A link with new credentials, or else ``failed``. A client never looks for them again.
+
+    ``signed`` says that ``failed`` does have credentials, which were refused.
+    """
+    if failed.own_session is None:
+        return failed
+    key, slot = _key(connection), _slot(connection)
+    tried = slot.renewals_tried
+    with slot.lock:
+        # Threads that waited for another's search share its outcome.
+        if slot.links.get(key, failed) is failed and slot.renewals_tried == tried:
+            # A file that is being rewritten can fail in any way. The next try will look again.
+            with contextlib.suppress(Exception):
+                session = _new_session(connection)
+                if _has_successors(session, failed.own_session if signed else None):
+                    slot.links[key] = _build(connection, session)
+            slot.renewals_tried += 1
+        return slot.links.get(key, failed)
 
 
-def _connect(config: Config) -> _Connection:
-    key, session = _key(config), config.session
-    connections = _connections if session is None else _of_users_sessions.setdefault(session, {})
-    if (connection := connections.get(key)) is None:
-        with _lock:
-            if (connection := connections.get(key)) is None:
-                connection = connections[key] = _build(config, session or _new_session(config))
-    return connection
-
-
-def _renew(config: Config, refused: _Connection, *, had_none: bool) -> bool:
-    """Switch to new credentials, if there are any. A client never looks for them again."""
-    if refused.own_session is None:
+def _has_successors(session: "boto3.Session", refused: "boto3.Session | None") -> bool:
+    """Whether ``session`` has credentials that can take over from those of ``refused``."""
+    if (new := session.get_credentials()) is None:
         return False
-    with _lock:
-        if _connections.get(_key(config)) is not refused:
-            return True
-        session = _new_session(config)
-        if _credentials(session) == (None if had_none else _credentials(refused.own_session)):
-            return False
-        _connections[_key(config)] = _build(config, session)
+    keys = new.get_frozen_credentials()
+    if refused is None or (old := refused.get_credentials()) is None:
+        return True
+    if new.method in _MACHINE_ROLES and new.method != old.method:
+        return False  # Another identity, found only because ours is missing for a moment.
+    try:
+        return keys != old.get_frozen_credentials()
+    except Exception:  # Expired for good.
         return True
 
 
-def _credentials(session: "boto3.Session") -> object:
-    try:
-        credentials = session.get_credentials()
-        return credentials and credentials.get_frozen_credentials()
-    except Exception:  # Expired for good, which is as much use as having none.
-        return None
+def _key(connection: Connection) -> tuple[object, ...]:
+    return (
+        connection.profile,
+        connection.region,
+        connection.endpoint_url,
+        connection.max_pool_connections,
+    )
 
 
-def _new_session(config: Config) -> "boto3.Session":
+def _slot(connection: Connection) -> _Slot:
+    if (session := connection.session) is not None:
+        return _of_users_sessions.get(session) or _of_users_sessions.setdefault(session, _Slot())
+    key = _key(connection)
+    return _of_own_sessions.get(key) or _of_own_sessions.setdefault(key, _Slot())
+
+
+def _import_boto3() -> None:
+    """With all that it would import later, in building a client and making the first request."""
+    with _import_lock:
+        import encodings.idna  # noqa: F401
+
+        import boto3.dynamodb.table
+        import boto3.dynamodb.transform  # noqa: F401
+
+
+def _new_session(connection: Connection) -> "boto3.Session":
     import boto3
 
-    return boto3.Session(profile_name=config.profile)
+    return boto3.Session(profile_name=connection.profile)
 
 
-def _build(config: Config, session: "boto3.Session") -> _Connection:
-    import encodings.idna  # noqa: F401 - or the first request would, outside the lock
+def _build(connection: Connection, session: "boto3.Session") -> Link:
+    resource = session.resource("dynamodb", **_client_options(connection))
+    _prepare(resource.meta.client)
+    fastpath.skip_conversions(resource.meta.client)
+    return Link(resource, None if connection.session else session)
 
+
+def _client_options(connection: Connection) -> dict[str, Any]:
     import botocore.config
 
-    local = urlsplit(config.endpoint_url or "").hostname in {"127.0.0.1", "localhost", "::1"}
-    resource = session.resource(
-        "dynamodb",
-        region_name=config.region,
-        endpoint_url=config.endpoint_url,
-        config=botocore.config.Config(
+    local = urlsplit(connection.endpoint_url or "").hostname in {"127.0.0.1", "localhost", "::1"}
+    return {
+        "region_name": connection.region,
+        "endpoint_url": connection.endpoint_url,
+        "config": botocore.config.Config(
             connect_timeout=_CONNECT_TIMEOUT,
             read_timeout=_READ_TIMEOUT,
-            max_pool_connections=config.max_pool_connections,
+            max_pool_connections=connection.max_pool_connections,
             # botocore's retries sleep where no stop can reach them, and hide failures.
             retries={"mode": "standard", "total_max_attempts": 1},
             # HTTP_PROXY names a machine that can't reach this one's loopback.
             proxies={} if local else None,
         ),
-    )
-    fastpath.install(resource.meta.client)
-    return _Connection(resource, None if config.session else session)
+    }
+
+
+def _prepare(client: Any) -> None:
+    """Give our calls on a new client, of any service, their checks and their deadline."""
+    fastpath.take_replies(client)
+    # botocore has no public way to its connections. Should this one go, requests must still work.
+    with contextlib.suppress(AttributeError):
+        pools = client._endpoint.http_session._pool_classes_by_scheme
+        for scheme, make in pools.items():
+            pools[scheme] = lambda *args, make=make, **kwargs: _deadline.enforce_on(
+                make(*args, **kwargs)
+            )
 
 
 in_child(reset_dynamodb_resource)

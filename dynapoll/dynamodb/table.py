@@ -1,16 +1,22 @@
 """Creating a table, or confirming the one that is there."""
 
+import contextlib
+import shlex
+from collections.abc import Iterator
 from typing import Any
 
 from dynapoll._text import quoted
-from dynapoll.config import Config
+from dynapoll.config.parts import Table
 from dynapoll.dynamodb import failures
 from dynapoll.dynamodb.codec import Wire
+from dynapoll.dynamodb.request import call
 from dynapoll.dynamodb.retry import call_with_retries, pause
 from dynapoll.errors import SourceError
 
 # At up to half a second each. AWS takes some ten seconds to make a table.
 _LOOKS = 400
+# How DynamoDB refuses to turn expiry on twice, as a retry does when the first reply was lost.
+_EXPIRY_IS_ON = ("already enabled", "modified multiple times")
 
 
 def key_schema(partition_key: str, sort_key: str) -> list[Wire]:
@@ -20,57 +26,109 @@ def key_schema(partition_key: str, sort_key: str) -> list[Wire]:
     ]
 
 
-def ensure_table(config: Config, types: dict[str, str], **options: Any) -> bool:
-    """Wait until the configured table is usable. True if this call made it.
+def ensure_table(
+    table: Table, types: dict[str, str], *, expire_by: str | None = None, **options: Any
+) -> bool:
+    """Wait until the table is usable. True if this call made it.
 
-    ``types`` gives the type of each key attribute. A table with other keys is an error.
+    ``types`` gives the type of each key attribute. A table with other keys is an error. A new
+    table's items expire by the attribute ``expire_by``; an old table is left as it is.
     """
-    keys = key_schema(config.partition_key, config.sort_key)
-    created = False
+    if _wait_until_usable(table, on_its_way=False):
+        return False
+    definition = options | {
+        "KeySchema": key_schema(table.partition_key, table.sort_key),
+        "AttributeDefinitions": [
+            {"AttributeName": name, "AttributeType": kind} for name, kind in types.items()
+        ],
+        "BillingMode": "PAY_PER_REQUEST",
+    }
+    in_doubt = False
+    try:
+        call(table, "create_table", **definition)
+    except SourceError as error:
+        if error.permanent:
+            raise
+        # Only a first try can tell a rival's table from our own, whose reply was lost.
+        if error.code == failures.TABLE_EXISTS:
+            _wait_until_usable(table, on_its_way=True)
+            return False
+        in_doubt = True
+    with _advising_on_expiry(table, expire_by):
+        if in_doubt:
+            _create_unless_there(table, definition)
+        _wait_until_usable(table, on_its_way=True)
+        if expire_by:
+            _turn_on_expiry(table, expire_by)
+    return True
+
+
+def _wait_until_usable(table: Table, *, on_its_way: bool) -> bool:
+    """False if there is no such table. One that is on its way may not be listed yet."""
+    keys = key_schema(table.partition_key, table.sort_key)
     for _ in range(_LOOKS):
-        table = _describe(config)
-        if table is None and not created:
-            created = _create(config, keys, types, options)
-        elif table is None or table["TableStatus"] not in {"ACTIVE", "UPDATING"}:
+        found = _describe(table)
+        if found is None and not on_its_way:
+            return False
+        if found is None or found["TableStatus"] not in {"ACTIVE", "UPDATING"}:
             pause(0.5)
-        elif sorted(table["KeySchema"], key=lambda key: key["KeyType"]) == keys:
-            return created
+        elif sorted(found["KeySchema"], key=lambda key: key["KeyType"]) == keys:
+            return True
         else:
-            names = " and ".join(quoted(key["AttributeName"]) for key in table["KeySchema"])
-            raise failures.wrong_keys(config, f"it exists already, keyed by {names}")
+            names = " and ".join(quoted(key["AttributeName"]) for key in found["KeySchema"])
+            raise failures.wrong_keys(table, f"it exists already, keyed by {names}")
     raise SourceError(
-        f"The table {quoted(config.table_name)} still isn't active. Try again in a minute.",
+        f"The table {quoted(table.name)} still isn't active. Try again in a minute.",
         code="TableNotActive",
     )
 
 
-def _describe(config: Config) -> Wire | None:
+def _describe(table: Table) -> Wire | None:
     try:
-        table: Wire | None = call_with_retries(config, "describe_table").get("Table")
+        found: Wire | None = call_with_retries(table, "describe_table").get("Table")
     except SourceError as error:
         if error.code != failures.NO_TABLE:
             raise
         return None
-    if table is None:
-        raise failures.bad_reply(config)
-    return table
+    if found is None:
+        raise failures.bad_reply(table, "it describes no table")
+    return found
 
 
-def _create(config: Config, keys: list[Wire], types: dict[str, str], options: Wire) -> bool:
+def _create_unless_there(table: Table, definition: Wire) -> None:
     try:
-        call_with_retries(
-            config,
-            "create_table",
-            KeySchema=keys,
-            AttributeDefinitions=[
-                {"AttributeName": name, "AttributeType": kind} for name, kind in types.items()
-            ],
-            BillingMode="PAY_PER_REQUEST",
-            **options,
-        )
+        call_with_retries(table, "create_table", **definition)
     except SourceError as error:
         if error.code != failures.TABLE_EXISTS:
             raise
-        pause(0.5)  # Someone else is making it.
-        return False
-    return True
+
+
+def _turn_on_expiry(table: Table, attribute: str) -> None:
+    expiry = {"Enabled": True, "AttributeName": attribute}
+    try:
+        call_with_retries(table, "update_time_to_live", TimeToLiveSpecification=expiry)
+    except SourceError as error:
+        is_on = any(words in str(error) for words in _EXPIRY_IS_ON)
+        if not is_on and error.code != failures.UNSUPPORTED:  # Some local servers have no expiry.
+            raise
+
+
+@contextlib.contextmanager
+def _advising_on_expiry(table: Table, attribute: str | None) -> Iterator[None]:
+    """A second call would find the table and leave it, so an error must say how to finish."""
+    try:
+        yield
+    except SourceError as error:
+        if attribute is None:
+            raise
+        command = ["aws", "dynamodb", "update-time-to-live", "--table-name", table.name]
+        command += ["--time-to-live-specification", f"Enabled=true,AttributeName={attribute}"]
+        for setting in ("region", "profile", "endpoint_url"):
+            if value := getattr(table.connection, setting):
+                command += ["--" + setting.replace("_", "-"), value]
+        raise SourceError(
+            f"{error} The table may have been made with expiry off. "
+            f"To turn it on, run: {shlex.join(command)}",
+            code=error.code,
+            permanent=error.permanent,
+        ) from error

@@ -2,7 +2,7 @@
 
 import uuid
 
-from dynapoll.config import Config
+from dynapoll.config.parts import Table
 from dynapoll.dynamodb import failures
 from dynapoll.dynamodb.codec import Wire
 from dynapoll.dynamodb.retry import call_with_retries
@@ -16,15 +16,15 @@ def new_token() -> Wire:
     return {"S": uuid.uuid4().hex}
 
 
-def put_new(config: Config, item: Wire) -> bool:
+def put_new(table: Table, item: Wire) -> bool:
     """Store an item that has a ``TOKEN``. False if its key is taken by another."""
     try:
         call_with_retries(
-            config,
+            table,
             "put_item",
             Item=item,
             ConditionExpression="attribute_not_exists(#pk) OR #token = :token",
-            ExpressionAttributeNames={"#pk": config.partition_key, "#token": TOKEN},
+            ExpressionAttributeNames={"#pk": table.partition_key, "#token": TOKEN},
             ExpressionAttributeValues={":token": item[TOKEN]},
         )
     except SourceError as error:

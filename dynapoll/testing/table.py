@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dynapoll.config import Config
+from dynapoll.config.parts import events_table
 from dynapoll.dynamodb.codec import encode_item
 from dynapoll.dynamodb.embedded import EmbeddedDynamoDB
 from dynapoll.dynamodb.retry import call_with_retries
@@ -16,12 +17,12 @@ class EmbeddedTable:
         self.name = config.table_name
         self.endpoint_url = server.endpoint_url
         self._server = server
-        self._config = config
+        self._table = events_table(config)
 
     def put(self, *items: Mapping[str, Any]) -> None:
         """Store items exactly as given, as your producers would: with any key, in any order."""
         for item in items:
-            call_with_retries(self._config, "put_item", Item=encode_item(item))
+            call_with_retries(self._table, "put_item", Item=encode_item(item))
 
     def fail_next(self, count: int = 1, code: str = "InternalServerError") -> None:
         """Answer the next ``count`` queries with this DynamoDB error. Writes go on working."""

@@ -2,6 +2,7 @@
 
 from dynapoll._text import quoted
 from dynapoll.config import Config
+from dynapoll.config.parts import events_table
 from dynapoll.dynamodb import codec, failures
 from dynapoll.dynamodb.codec import Wire
 from dynapoll.dynamodb.query import query_page
@@ -11,19 +12,18 @@ from dynapoll.workflows.keys import KINDS
 
 
 def read(config: Config, workflow_id: str, query: Query) -> Reply:
-    items, last = query_page(config, **_parameters(config, workflow_id, query))
+    table = events_table(config)
+    items, last = query_page(table, **_parameters(config, workflow_id, query))
     sort_key = config.sort_key
     try:
         keys = [item[sort_key] for item in items]
         more = last and codec.decode(last[sort_key])
     except KeyError:
-        raise failures.wrong_keys(config, f"an item has no {quoted(sort_key)}") from None
+        raise failures.wrong_keys(table, f"an item has no {quoted(sort_key)}") from None
     bounds = [bound for bound in (query.after, query.through) if bound is not None]
     kinds = set(map(KINDS.get, map(type, [*keys, *bounds])))
     if len(kinds) > 1 or None in kinds:
-        raise failures.wrong_keys(
-            config, f"the values of {quoted(sort_key)} aren't of one key type"
-        )
+        raise failures.wrong_keys(table, f"the values of {quoted(sort_key)} aren't of one key type")
     if query.keys_only:
         return Reply(keys, (), more)
     return Reply(keys, [make_event(config, workflow_id, item, query.late) for item in items], more)

@@ -9,8 +9,8 @@ from dynapoll._text import quoted
 from dynapoll._times import format_time, now_micros
 from dynapoll.config import Config, load_config, values
 from dynapoll.config.loader import resolve
+from dynapoll.config.parts import events_table
 from dynapoll.dynamodb import codec, failures
-from dynapoll.dynamodb.retry import call_with_retries
 from dynapoll.dynamodb.table import ensure_table
 from dynapoll.dynamodb.write import TOKEN, new_token, put_new
 from dynapoll.errors import InputError, SourceError, TooLargeError
@@ -73,7 +73,8 @@ def emit(
 
 def _put_at_free_millisecond(config: Config, workflow_id: str, wire: codec.Wire, now: int) -> None:
     burst, moment = (config.table_name, workflow_id), now
-    while not put_new(config, wire):
+    table = events_table(config)
+    while not put_new(table, wire):
         taken = _taken.get(burst, range(0))
         moment = taken.stop if moment in taken else moment + 1
         wire[config.sort_key] = codec.encode(_stamp(config, moment))
@@ -113,15 +114,5 @@ def create_table(config: Config | None = None, **settings: Any) -> bool:
     """
     config = resolve(config, settings)
     kind = "N" if config.sort_key_prefix is None else "S"
-    if not ensure_table(config, {config.partition_key: "S", config.sort_key: kind}):
-        return False
-    try:
-        call_with_retries(
-            config,
-            "update_time_to_live",
-            TimeToLiveSpecification={"Enabled": True, "AttributeName": _TTL},
-        )
-    except SourceError as error:
-        if error.code != failures.UNSUPPORTED:  # Some local servers have no expiry.
-            raise
-    return True
+    types = {config.partition_key: "S", config.sort_key: kind}
+    return ensure_table(events_table(config), types, expire_by=_TTL)

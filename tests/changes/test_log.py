@@ -242,3 +242,29 @@ def test_dynamodb_stores_one_copy_when_a_reply_is_lost(dynalite, serve, request)
 def test_a_store_that_cannot_work_is_refused(location):
     with pytest.raises(ConfigError):
         open_change_log(location)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("MAX_INTERVAL", "0.1"), ("INTERVAL", "soon"), ("SORT_KEY", "event_type")],
+)
+def test_dynamodb_opens_whatever_the_settings_for_polling(request, monkeypatch, name, value):
+    location = location_for(request, "moto")
+    monkeypatch.setenv(f"DYNAPOLL_{name}", value)
+    assert open_change_log(location).record("task.created", "t").task_id == "t"
+
+
+@pytest.mark.parametrize("name", ["ENDPOINT_URL", "ENDPONT_URL"])
+def test_dynamodb_does_not_open_with_a_fault_in_the_way_to_it(monkeypatch, name):
+    monkeypatch.setenv(f"DYNAPOLL_{name}", "nowhere")
+    with pytest.raises(ConfigError, match=name):
+        open_change_log("dynamodb://log")
+
+
+def test_a_log_table_that_vanishes_is_not_taken_for_an_events_table(request):
+    log = open_change_log(location := location_for(request, "moto"))
+    log.record("task.created", "t")
+    dynapoll.get_dynamodb_resource().Table(location.removeprefix("dynamodb://")).delete()
+    with pytest.raises(SourceError, match="It held the change log") as caught:
+        log.record("task.created", "u")
+    assert "dynapoll init" not in str(caught.value)

@@ -34,8 +34,8 @@ class Exchange(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body[: len(body) // 2] if cut else body)
 
-    def refuse(self, code, status=400):
-        self.reply(status, {"__type": f"com.amazon.coral.service#{code}", "message": "Refused"})
+    def refuse(self, code, status=400, message="Refused"):
+        self.reply(status, {"__type": f"com.amazon.coral.service#{code}", "message": message})
 
     def reset(self):
         self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))

@@ -97,3 +97,55 @@ def test_a_new_table_expires_items_by_ttl(moto_table):
     client = dynapoll.get_dynamodb_resource().meta.client
     expiry = client.describe_time_to_live(TableName=moto_table.name)["TimeToLiveDescription"]
     assert expiry == {"TimeToLiveStatus": "ENABLED", "AttributeName": "ttl"}
+
+
+def expiry_of(name):
+    client = dynapoll.get_dynamodb_resource().meta.client
+    return client.describe_time_to_live(TableName=name)["TimeToLiveDescription"]["TimeToLiveStatus"]
+
+
+@pytest.mark.parametrize("operation", ["CreateTable", "UpdateTimeToLive"])
+@pytest.mark.parametrize("lost", ["request", "reply"])
+def test_expiry_gets_turned_on_despite_one_loss(moto_table, serve, operation, lost):
+    def answer(exchange):
+        tries = [request.operation for request in proxy.requests].count(exchange.operation)
+        if exchange.operation == operation and tries == 1:
+            if lost == "reply":
+                exchange.fetch(moto_table.endpoint_url)
+            exchange.reset()
+        elif exchange.operation == "UpdateTimeToLive" and expiry_of("new") == "ENABLED":
+            # As DynamoDB does, though moto doesn't.
+            exchange.refuse("ValidationException", message="TimeToLive is already enabled")
+        else:
+            exchange.forward(moto_table.endpoint_url)
+
+    proxy = serve(answer)
+    assert create_table(table_name="new", endpoint_url=proxy.url)
+    assert expiry_of("new") == "ENABLED"
+
+
+@pytest.mark.parametrize("denied", ["UpdateTimeToLive", "DescribeTable"])
+def test_an_error_that_leaves_expiry_off_gives_the_command_for_it(moto_table, serve, denied):
+    def answer(exchange):
+        if exchange.operation == denied and len(proxy.requests) > 1:
+            exchange.refuse("AccessDeniedException")
+        else:
+            exchange.forward(moto_table.endpoint_url)
+
+    proxy = serve(answer)
+    with pytest.raises(SourceError, match=f"dynamodb:{denied}") as caught:
+        create_table(table_name="new", endpoint_url=proxy.url)
+    assert str(caught.value).endswith(
+        "aws dynamodb update-time-to-live --table-name new --time-to-live-specification "
+        f"Enabled=true,AttributeName=ttl --region us-east-1 --endpoint-url {proxy.url}"
+    )
+
+
+def test_a_table_that_someone_else_makes_first_is_left_as_it_is(moto_table, serve):
+    def answer(exchange):
+        if exchange.operation == "CreateTable":
+            exchange.fetch(moto_table.endpoint_url)
+        exchange.forward(moto_table.endpoint_url)
+
+    assert not create_table(table_name="new", endpoint_url=serve(answer).url)
+    assert expiry_of("new") == "DISABLED"

@@ -1,6 +1,5 @@
 """One GET of the feed, and what each kind of failure means."""
 
-import email.utils
 import json
 import re
 from collections.abc import Mapping
@@ -10,8 +9,8 @@ from urllib.parse import urlencode, urlsplit
 import attrs
 import urllib3
 
+from dynapoll import _deadline
 from dynapoll._text import printable
-from dynapoll._times import now_micros, to_micros
 from dynapoll.changes.model import DEFAULT_PATH
 from dynapoll.config import values
 from dynapoll.errors import ConfigError, SourceError
@@ -60,20 +59,23 @@ class Transport:
         self.url = url
         self._key = api_key
         self._target = urlsplit(url).path or "/"
-        self._pool = urllib3.connection_from_url(url, timeout=_TIMEOUT, retries=False)
+        self._pool = _deadline.enforce_on(
+            urllib3.connection_from_url(url, timeout=_TIMEOUT, retries=False)
+        )
 
     def get(self, query: Mapping[str, str | None], tag: str | None = None) -> Reply:
         headers = {"Accept": "application/json", "X-API-Key": self._key, "If-None-Match": tag}
         fields = urlencode({name: value for name, value in query.items() if value is not None})
         try:
-            response = self._pool.urlopen(
-                "GET",
-                self._target + (fields and f"?{fields}"),
-                headers={name: value for name, value in headers.items() if value},
-                redirect=False,  # The key is for this host alone.
-                assert_same_host=False,
-            )
-        except urllib3.exceptions.HTTPError as cause:
+            with _deadline.within(_deadline.SECONDS):
+                response = self._pool.urlopen(
+                    "GET",
+                    self._target + (fields and f"?{fields}"),
+                    headers={name: value for name, value in headers.items() if value},
+                    redirect=False,  # The key is for this host alone.
+                    assert_same_host=False,
+                )
+        except (urllib3.exceptions.HTTPError, _deadline.RequestTimeoutError) as cause:
             failed = urllib3.exceptions.ConnectTimeoutError | urllib3.exceptions.SSLError
             if isinstance(cause, failed):
                 why = self._told(cause.__cause__ or cause)
@@ -109,11 +111,14 @@ class Transport:
             said = f": it redirects to {self._told(location)}. Use that URL, if you trust it"
         elif message := _message(response.data):
             said = f": {self._told(message)}"
+        # A feed refuses in JSON. A page that says "forbidden" is a proxy's, and may pass.
+        from_proxy = status == 403 and response.data.lstrip().startswith(b"<")
+        cure = "If it lasts, check any proxy." if from_proxy else _CURES.get(status, "")
         return SourceError(
-            f"{self.url} answered {status}{said}. {_CURES.get(status, '')}".rstrip(),
+            f"{self.url} answered {status}{said}. {cure}".rstrip(),
             code=str(status),
-            permanent=status in {401, 403},
-            retry_in=_retry_after(response.headers.get("Retry-After", "").strip()),
+            permanent=status in {401, 403} and not from_proxy,
+            retry_in=_retry_after(response.headers.get("Retry-After", "")),
         )
 
     def _told(self, words: object) -> str:
@@ -140,10 +145,7 @@ def _message(body: bytes) -> object:
 
 def _retry_after(header: str) -> float | None:
     try:
-        if re.fullmatch(r"[0-9]+(\.[0-9]+)?", header):
-            seconds = float(header)
-        else:
-            seconds = (to_micros(email.utils.parsedate_to_datetime(header)) - now_micros()) / 1e6
-    except (ValueError, OverflowError):
+        seconds = urllib3.Retry().parse_retry_after(header)
+    except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
         return None
-    return min(seconds, _MAX_RETRY_AFTER) if seconds > 0 else None
+    return float(min(seconds, _MAX_RETRY_AFTER)) or None

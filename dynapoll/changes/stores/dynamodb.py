@@ -12,12 +12,13 @@ from typing import Any
 
 import attrs
 
+from dynapoll._backoff import doubled
 from dynapoll._fork import ForkSafeLock
 from dynapoll._text import quoted
 from dynapoll.changes.board import Place
 from dynapoll.changes.entry import Entry
 from dynapoll.changes.stores import MakeEntry
-from dynapoll.config import Config
+from dynapoll.config.parts import Connection, Table
 from dynapoll.dynamodb import codec, failures
 from dynapoll.dynamodb.query import query_all
 from dynapoll.dynamodb.retry import pause
@@ -36,9 +37,16 @@ _ITEMS_A_PAGE = 1001
 
 
 class DynamoDbStore:
-    def __init__(self, config: Config) -> None:
-        self._config = attrs.evolve(
-            config, partition_key="log", sort_key="seq", type_attribute="type", sort_key_prefix=None
+    def __init__(self, connection: Connection, table_name: str) -> None:
+        self._table = Table(
+            connection,
+            table_name,
+            "log",
+            "seq",
+            if_missing=(
+                "It held the change log. Restore it, or open the log again to start an empty one."
+            ),
+            if_wrong_keys="Give the change log a table of its own.",
         )
         self._table_seen = False
         # Writers of one process queue here, rather than race each other at DynamoDB.
@@ -56,9 +64,9 @@ class DynamoDbStore:
             for races in range(_MOST_RACES):
                 seq, head = self._last()
                 entry = make(head, self._last_of_task(task_id))
-                if put_new(self._config, _item(seq + 1, entry)):
+                if put_new(self._table, _item(seq + 1, entry)):
                     return entry
-                pause(min(0.005 * 2**races, 0.1))
+                pause(doubled(0.005, races, 0.1))
         raise SourceError("Other writers keep the change log too busy. Try again.", code="Busy")
 
     def between(self, after: int, head: int) -> Generator[Entry, None, None]:
@@ -106,7 +114,7 @@ class DynamoDbStore:
             if error.code != failures.NO_TABLE or self._table_seen:
                 raise
         indexes = [_index(_BY_TIME, "time"), _index(_BY_TASK, "task_seq")]
-        ensure_table(self._config, _KEY_TYPES, LocalSecondaryIndexes=indexes)
+        ensure_table(self._table, _KEY_TYPES, LocalSecondaryIndexes=indexes)
         return newest()
 
     def _last_of_task(self, task_id: str) -> Entry | None:
@@ -132,7 +140,7 @@ class DynamoDbStore:
         condition = "#log = :log" + (condition and f" AND {condition}")
         names = {f"#{name}": name for name in _KEY_TYPES if f"#{name}" in condition}
         for item in query_all(
-            self._config,
+            self._table,
             KeyConditionExpression=condition,
             ExpressionAttributeNames=names,
             ExpressionAttributeValues=codec.encode_item({":log": _LOG, **values}),
@@ -143,7 +151,7 @@ class DynamoDbStore:
             yield item
 
     def _foreign(self, problem: str) -> SourceError:
-        message = f"The table {quoted(self._config.table_name)} {problem}."
+        message = f"The table {quoted(self._table.name)} {problem}."
         return SourceError(message, code="StoreError", permanent=True)
 
 
