@@ -16,8 +16,8 @@ if TYPE_CHECKING:
         SourceError,
     )
     from dynapoll.polling.checkpoint import CheckpointStore
+    from dynapoll.polling.machine import Stats
     from dynapoll.polling.poller import Subscription
-    from dynapoll.polling.run import Stats
     from dynapoll.polling.source import StopReason
     from dynapoll.workflows.events import AgentSpanEvent, DynamoDbEvent, ToolCallEvent
     from dynapoll.workflows.following import follow
@@ -38,7 +38,7 @@ else:
             "SourceError",
             "polling.checkpoint": "CheckpointStore",
             "polling.poller": "Subscription",
-            "polling.run": "Stats",
+            "polling.machine": "Stats",
             "polling.source": "StopReason",
             "workflows.events": "AgentSpanEvent DynamoDbEvent ToolCallEvent",
             "workflows.following": "follow",

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from dynapoll.polling.clock import real_monotonic
+from dynapoll._monotonic import real_monotonic
 
 if TYPE_CHECKING:
     from urllib3 import HTTPConnectionPool

@@ -1,5 +1,6 @@
 """Every exception that dynapoll raises or reports, sorted by who must act."""
 
+import copy
 from typing import Any
 
 
@@ -65,7 +66,8 @@ class SourceError(DynapollError):
     """DynamoDB, a feed or a change log's store failed.
 
     ``code`` is DynamoDB's error code, an HTTP status or the name of the underlying exception.
-    ``permanent`` says that trying again won't help until someone acts. A poller fills in
+    ``permanent`` says that trying again won't help until someone acts. ``retry_after`` is
+    the wait that the server asked for, if any. The error that a poller reports also has
     ``attempt`` (failures in a row) and ``retry_in`` (seconds, or ``None`` if it gives up).
     """
 
@@ -76,9 +78,19 @@ class SourceError(DynapollError):
         code: str = "Error",
         permanent: bool = False,
         retry_in: float | None = None,
+        retry_after: float | None = None,
     ) -> None:
         super().__init__(message)
         self.code = code
         self.permanent = permanent
         self.retry_in = retry_in
+        self.retry_after = retry_after
         self.attempt = 1
+
+
+def restated(error: SourceError, **changes: Any) -> SourceError:
+    """A copy with these attributes changed. An error that someone else holds is left as it is."""
+    new = copy.copy(error).with_traceback(error.__traceback__)
+    new.__cause__ = error.__cause__
+    vars(new).update(changes)
+    return new

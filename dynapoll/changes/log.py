@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+from dynapoll._monotonic import real_monotonic
 from dynapoll._text import quoted
 from dynapoll._times import format_time, now_micros
 from dynapoll.changes.board import Place
@@ -17,7 +18,6 @@ from dynapoll.changes.stores.sqlite import SqliteStore
 from dynapoll.config.loader import load_connection
 from dynapoll.config.settings import parse
 from dynapoll.errors import ConfigError
-from dynapoll.polling.clock import real_monotonic
 
 # How long another process's change may stay behind a 304.
 _HEAD_SECONDS = 0.25

@@ -9,8 +9,8 @@ import limits
 from limits.storage import MemoryStorage, storage_from_string
 from limits.strategies import MovingWindowRateLimiter
 
+from dynapoll._monotonic import real_monotonic
 from dynapoll.errors import ConfigError
-from dynapoll.polling.clock import real_monotonic
 
 logger = logging.getLogger("dynapoll")
 

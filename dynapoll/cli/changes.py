@@ -13,12 +13,12 @@ from dynapoll._extras import require
 from dynapoll._text import printable
 from dynapoll.changes import Change, ChangeLog, Grant, create_app, keys, open_change_log
 from dynapoll.changes.board import Filter
-from dynapoll.changes.client.poller import DIALECTS, Feed, feed_config
+from dynapoll.changes.client.poller import DIALECTS, Feed, feed_pace
 from dynapoll.changes.client.transport import UNREACHABLE
 from dynapoll.changes.model import DEFAULT_PATH
 from dynapoll.cli.arguments import parse_fields, takes
 from dynapoll.cli.serving import until_signalled
-from dynapoll.polling.follower import Follower, Terms
+from dynapoll.polling.follower import Follower, LoopOptions
 from dynapoll.terminal import exits, flags
 from dynapoll.terminal.console import Console
 from dynapoll.terminal.lines import change_line
@@ -140,8 +140,8 @@ def watch(url: str, since: str | None, dialect: str, **options: Any) -> int:
     if not (key := os.environ.get("DYNAPOLL_API_KEY", "").strip()):
         raise click.UsageError("Set DYNAPOLL_API_KEY to a key of this feed.")
     feed = Feed(url, key, Filter(options["status"], options["project"]), dialect)
-    config = feed_config(flags.settings_from(options) | {"stop_on_permanent_error": True})
-    terms = Terms(
+    pace = feed_pace(flags.settings_from(options) | {"stop_on_permanent_error": True})
+    loop = LoopOptions(
         checkpoint=options["checkpoint"],
         timeout=flags.timeout_from(options),
         until=(lambda: True) if options["no_follow"] else None,
@@ -156,8 +156,8 @@ def watch(url: str, since: str | None, dialect: str, **options: Any) -> int:
             console.text(change.to_json())
 
     if console.for_people and not options["no_follow"]:
-        console.note(f"Watching {printable(feed.url)}, every {config.interval:g} s or slower…")
-    caught = drain(Follower(feed.url, feed.source(since), config, terms), show)
+        console.note(f"Watching {printable(feed.url)}, every {pace.interval:g} s or slower…")
+    caught = drain(Follower(feed.url, feed.source(since), pace, loop), show)
     return exits.INTERRUPTED if caught == signal.SIGINT else exits.OK
 
 

@@ -6,12 +6,12 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
+from dynapoll._monotonic import real_monotonic
 from dynapoll._times import now_micros
 from dynapoll.config import Config
 from dynapoll.config.parts import events_table
 from dynapoll.dynamodb.codec import encode_item
 from dynapoll.dynamodb.write import TOKEN, new_token, put_new
-from dynapoll.polling.clock import real_monotonic
 from dynapoll.workflows.writer import emit
 
 

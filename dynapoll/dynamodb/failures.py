@@ -16,9 +16,11 @@ ANSWERS = {CONDITION_FAILED, TABLE_EXISTS, UNSUPPORTED}
 WRONG_KEYS = "WrongKeys"
 BAD_REPLY = "BadReply"
 UNREACHABLE = {"EndpointConnectionError", "ConnectTimeoutError", "ProxyConnectionError", "SSLError"}
-BAD_SETTINGS = {"NoRegionError", "InvalidRegionError", "ProfileNotFound", "ConfigParseError"}
-
-_BAD_AWS_CONFIG = BAD_SETTINGS | {
+BAD_SETTINGS = {
+    "NoRegionError",
+    "InvalidRegionError",
+    "ProfileNotFound",
+    "ConfigParseError",
     "InfiniteLoopConfigError",
     "InvalidChecksumConfigError",
     "InvalidConfigError",
@@ -30,6 +32,7 @@ _BAD_AWS_CONFIG = BAD_SETTINGS | {
     "InvalidSTSRegionalEndpointsConfigError",
     "UnknownCredentialError",
 }
+
 _NO_CREDENTIALS = {"NoCredentialsError", "PartialCredentialsError"}
 _DENIED = {"AccessDeniedException", "AccessDenied"}
 _EXPIRED = {
@@ -45,7 +48,6 @@ REJECTED = {
     "InvalidSignatureException",
     "InvalidClientTokenId",
     "MissingAuthenticationTokenException",
-    "401",
 }
 THROTTLED = {
     "ProvisionedThroughputExceededException",
@@ -83,7 +85,7 @@ def _explain_setup(cause: Exception) -> SourceError | None:
         message = (
             "No AWS region is set. Set region (--region), DYNAPOLL_REGION or AWS_DEFAULT_REGION."
         )
-    elif code in _BAD_AWS_CONFIG:
+    elif code in BAD_SETTINGS:
         message = f"{said}. Check profile (--profile), region, AWS_PROFILE and ~/.aws/config."
     elif code == "ValueError" and said.startswith("Invalid endpoint"):
         message = f"{said}. Check endpoint_url and AWS_ENDPOINT_URL."
@@ -180,9 +182,7 @@ def _is_expiry(cause: Exception) -> bool:
 
 
 def _is_rejection(cause: Exception) -> bool:
-    code = _code(cause)
-    # AWS names its errors, so a bare status is the word of something in between.
-    return code in REJECTED and not code.isdecimal() and not _ABOUT_TIME.search(_said(cause))
+    return _code(cause) in REJECTED and not _ABOUT_TIME.search(_said(cause))
 
 
 def _action(operation: str) -> str:

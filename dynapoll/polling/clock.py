@@ -1,21 +1,9 @@
 """Where a poller's delays come from."""
 
-import importlib.machinery
-import importlib.util
 import threading
-from collections.abc import Callable
 from typing import Protocol
 
-
-def _private_monotonic() -> Callable[[], float]:
-    # freezegun swaps out time.monotonic wherever it finds it, perhaps before we are imported.
-    # It doesn't know of this second instance of the built-in module.
-    spec = importlib.machinery.ModuleSpec("time", importlib.machinery.BuiltinImporter)  # type: ignore[arg-type]
-    function: Callable[[], float] = importlib.util.module_from_spec(spec).monotonic
-    return function
-
-
-real_monotonic = _private_monotonic()
+from dynapoll._monotonic import real_monotonic
 
 
 class Clock(Protocol):

@@ -1,50 +1,38 @@
-"""A run that is consumed as an iterator, on the caller's thread.
+"""A run whose pages go to a loop, on the caller's thread.
 
 Whole pages are handed over, since a thread switch for each event would cost more than reading
-it. The polling thread sleeps while the caller has a page, so the two never share the source.
+it. The polling thread sleeps while the caller has a job, so the two never share the source.
 """
 
 import queue
-from collections.abc import Callable, Generator, Iterator, Sequence, Set
-from typing import Generic, Self
+from collections.abc import Callable, Generator, Iterable, Iterator, Set
+from math import inf
+from typing import Generic, Self, TypeAlias
 
 import attrs
 
-from dynapoll.config import Config
-from dynapoll.errors import CheckpointError, DynapollError, FollowTimeoutError, SourceError
+from dynapoll._monotonic import real_monotonic
+from dynapoll._text import quoted
+from dynapoll.config.parts import Pace
+from dynapoll.errors import (
+    CheckpointError,
+    DynapollError,
+    FollowTimeoutError,
+    InputError,
+    SourceError,
+)
 from dynapoll.polling.checkpoint import Checkpoint, CheckpointTarget
-from dynapoll.polling.clock import Clock, SystemClock, real_monotonic
-from dynapoll.polling.run import Run, log_error
-from dynapoll.polling.source import E, Page, Source, StopReason
+from dynapoll.polling.clock import Clock, SystemClock
+from dynapoll.polling.run import Run, log_error, logger
+from dynapoll.polling.source import E, Source, StopReason
+from dynapoll.polling.sync import WAIT_SLICE
 
-
-class HandoverRun(Run[E], Generic[E]):
-    def __init__(self, name: str, source: Source[E], config: Config, clock: Clock | None) -> None:
-        super().__init__(name, source, config, clock or SystemClock())
-        # None says that the run has ended.
-        self.mail: queue.SimpleQueue[Page[E] | DynapollError | None] = queue.SimpleQueue()
-        self.save_failure: CheckpointError | None = None
-        self._page_out = False
-
-    def page_done(self) -> None:
-        self._page_out = False
-        self.wake()
-
-    def _deliver(self, events: Sequence[E]) -> None:
-        self._page_out = True
-        self.mail.put(Page(events))
-        while self._page_out:
-            self._sleep(None)
-
-    def _report(self, error: DynapollError) -> None:
-        self.mail.put(error)
-
-    def _wrap_up(self) -> None:
-        self.mail.put(None)
+# Work for the caller's thread. It gives the events, if any, for the loop to yield.
+_Job: TypeAlias = Callable[[], Iterable[E] | None]
 
 
 @attrs.frozen(kw_only=True)
-class Terms:
+class LoopOptions:
     """What the caller asks of a loop. The functions are called on the caller's thread."""
 
     checkpoint: CheckpointTarget | None = None
@@ -56,20 +44,149 @@ class Terms:
     # Error codes that mean a wrong address, if they come before any read has worked.
     fatal_at_first: Set[str] = frozenset()
 
+    def __attrs_post_init__(self) -> None:
+        timeout, until = self.timeout, self.until
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+            raise InputError(
+                f"timeout must be a number of seconds, 0 or more, not {quoted(timeout)}."
+            )
+        if until is not None and not callable(until):
+            raise InputError(
+                f"until must be a function, such as 'lambda: done', not {quoted(until)}."
+            )
+
+
+class _LoopRun(Run[E], Generic[E]):
+    def __init__(
+        self, name: str, source: Source[E], pace: Pace, clock: Clock, options: LoopOptions
+    ) -> None:
+        super().__init__(name, source, pace, clock)
+        self.save_failure: CheckpointError | None = None
+        self._options = options
+        self._interval = pace.interval
+        self._checkpoint = Checkpoint(options.checkpoint, source)
+        # None says that the run has ended.
+        self._mail: queue.SimpleQueue[_Job[E] | DynapollError | None] = queue.SimpleQueue()
+        self._job_is_out = False
+        self._deadline = inf
+
+    # On the run's thread.
+
+    def _is_heard(self) -> bool:
+        return True
+
+    def _load(self) -> None:
+        """The caller has done that, before it started this thread."""
+
+    def _deliver(self, events: Iterator[E]) -> None:
+        self._hand_over(lambda: events)
+
+    def _save(self) -> None:
+        if self._options.checkpoint is not None:
+            self._hand_over(self._checkpoint.save)
+
+    def _report(self, error: DynapollError) -> None:
+        self._mail.put(error)
+
+    def _wrap_up(self) -> None:
+        self._mail.put(None)
+
+    def _hand_over(self, job: _Job[E]) -> None:
+        self._job_is_out = True
+        self._mail.put(job)
+        while self._job_is_out and not self.ending:
+            self._doorbell.sleep(self._clock, None)
+
+    # On the caller's thread.
+
+    def events(self) -> Generator[E, None, None]:
+        if self._options.timeout is not None:
+            self._deadline = real_monotonic() + self._options.timeout
+        left_early = False
+        self._checkpoint.open()
+        try:
+            yield from self._serve()
+        except GeneratorExit:
+            left_early = True
+            raise
+        finally:
+            self.stop(StopReason.STOPPED)
+            self.close_if_threadless()
+            self.wait(None)  # Brief: its thread runs none of the user's code.
+            try:
+                self._checkpoint.close()
+            except CheckpointError as error:
+                if not left_early:
+                    raise
+                # After a break, Python would ignore it. close() raises it instead.
+                self.save_failure = error
+                log_error(error)
+        if self.ending and self.ending.error:
+            raise self.ending.error
+
+    def _serve(self) -> Iterator[E]:
+        options, until = self._options, self._options.until
+        if until is not None and until():
+            until = None
+            self.finish()
+        self.start()
+        while not self.ending:
+            message = self._next_message()
+            if callable(message):
+                for event in message() or ():
+                    if self._deadline != inf:
+                        self._time_left()
+                    yield event
+                self._job_is_out = False
+                self.wake()
+            elif message is not None and not self.ending:
+                wrong_address = isinstance(message, SourceError) and not self.stats.polls
+                if wrong_address and getattr(message, "code", None) in options.fatal_at_first:
+                    raise message
+                options.on_error(message)
+            if until is not None and until():
+                until = None
+                self.finish()
+
+    def _next_message(self) -> _Job[E] | DynapollError | None:
+        """``None`` if an interval passes without one."""
+        quiet_at = real_monotonic() + self._interval
+        while (left := quiet_at - real_monotonic()) > 0:
+            try:
+                return self._mail.get(timeout=min(left, self._time_left(), WAIT_SLICE))
+            except queue.Empty:
+                pass
+        if self._options.on_quiet and self.stats.polls:
+            self._options.on_quiet()
+        return None
+
+    def _time_left(self) -> float:
+        if (left := self._deadline - real_monotonic()) <= 0:
+            raise FollowTimeoutError(
+                f"Gave up following {self.name!r} after {self._options.timeout:g} s."
+            )
+        return left
+
 
 class Follower(Generic[E]):
     """The events of one run, as an iterator and a context manager. It starts at the first ``next``.
 
-    An event counts as done when the next is asked for.
+    An event counts as done when the next is asked for. Inside ``with`` it is a plain iterator,
+    which the end of the block closes. Outside, leaving a loop over it closes it.
     """
 
     def __init__(
-        self, name: str, source: Source[E], config: Config, terms: Terms, clock: Clock | None = None
+        self,
+        name: str,
+        source: Source[E],
+        pace: Pace,
+        options: LoopOptions,
+        clock: Clock | None = None,
     ) -> None:
-        self._run = HandoverRun(name, source, config, clock)
-        checkpoint = Checkpoint(terms.checkpoint, source)
-        # It holds no reference to this object, so dropping this object closes it at once.
-        self._events = _consume(self._run, checkpoint, terms, name, config.interval)
+        self._run = _LoopRun(name, source, pace, clock or SystemClock(), options)
+        # Only this object refers to it, so dropping this object closes it at once.
+        self._events = self._run.events()
+        self._in_with = self._was_left = False
 
     @property
     def reason(self) -> StopReason | None:
@@ -78,7 +195,7 @@ class Follower(Generic[E]):
 
     def stop(self) -> None:
         """End the loop once the event in hand is done. Safe in a thread or a signal handler."""
-        self._run.end(StopReason.STOPPED)
+        self._run.stop(StopReason.STOPPED)
 
     def close(self) -> None:
         """Leave now, as ``break`` does. Call it on the thread that iterates.
@@ -91,77 +208,34 @@ class Follower(Generic[E]):
             raise failure
 
     def __iter__(self) -> Iterator[E]:
-        # A generator of its own, so that leaving a for loop closes the run even while the caller
-        # still holds this object.
-        yield from self._events
+        return self if self._in_with else self._until_left()
 
     def __next__(self) -> E:
+        if self._was_left:
+            self._warn_of_leaving()
         return next(self._events)
 
     def __enter__(self) -> Self:
+        self._in_with = True
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-
-def _consume(
-    run: HandoverRun[E], checkpoint: Checkpoint, terms: Terms, name: str, interval: float
-) -> Generator[E, None, None]:
-    deadline = None if terms.timeout is None else real_monotonic() + terms.timeout
-    until, delivered = terms.until, run.source.delivered
-
-    def time_left() -> float:
-        if deadline is None:
-            return interval
-        if (left := deadline - real_monotonic()) <= 0:
-            raise FollowTimeoutError(f"Gave up following {name!r} after {terms.timeout:g} s.")
-        return min(left, interval)
-
-    left_early = False
-    checkpoint.open()
-    try:
-        if until is not None and until():
-            until = None
-            run.finish()
-        run.start()
-        while not run.ending:
-            try:
-                message = run.mail.get(timeout=time_left())
-            except queue.Empty:
-                message = None
-                if terms.on_quiet and run.stats.polls:
-                    terms.on_quiet()
-            if isinstance(message, Page):
-                for event in message.events:
-                    if run.ending:
-                        break
-                    if deadline is not None:
-                        time_left()
-                    yield event
-                    delivered(event)
-                checkpoint.save()
-                run.page_done()
-            elif isinstance(message, SourceError) and not run.ending:
-                if message.code in terms.fatal_at_first and not run.stats.polls:
-                    raise message
-                terms.on_error(message)
-            if until is not None and until():
-                until = None
-                run.finish()
-    except GeneratorExit:
-        left_early = True
-        raise
-    finally:
-        run.abort()
-        run.done.wait()  # Brief: its thread runs none of the user's code.
+    def _until_left(self) -> Iterator[E]:
+        """A generator that only the loop holds, so Python closes it when the loop is left."""
+        if self._was_left:
+            self._warn_of_leaving()
         try:
-            checkpoint.close()
-        except CheckpointError as error:
-            if not left_early:
-                raise
-            # After a break, Python would ignore it. close() raises it instead.
-            run.save_failure = error
-            log_error(error)
-    if run.ending.error is not None:
-        raise run.ending.error
+            yield from self._events
+        except GeneratorExit:
+            self._was_left = True
+            raise
+
+    def _warn_of_leaving(self) -> None:
+        self._was_left = False
+        logger.warning(
+            "Following %s ended when a loop over it was left, so it has no more events. To read "
+            "it in parts, use it in a 'with' block.",
+            self._run.name,
+        )

@@ -1,21 +1,39 @@
 """The public life cycle of a poller: subscribe, start, stop, wait, dispose."""
 
+import contextlib
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, Self
 
+import attrs
 import blinker
 
 from dynapoll._fork import ForkSafeLock, in_child
-from dynapoll.config import Config
+from dynapoll._monotonic import real_monotonic
+from dynapoll.config.parts import Pace
 from dynapoll.errors import DynapollError, StateError
-from dynapoll.polling.checkpoint import CheckpointTarget
+from dynapoll.polling.callbacks import Audience, CallbackRun
+from dynapoll.polling.checkpoint import Checkpoint, CheckpointTarget
 from dynapoll.polling.clock import Clock, SystemClock
-from dynapoll.polling.dispatch import Audience, SignalRun
-from dynapoll.polling.run import Stats
+from dynapoll.polling.machine import Stats
 from dynapoll.polling.signals import PollerSignal, check_callback
 from dynapoll.polling.source import E, Source, StopReason
-from dynapoll.polling.sync import Inside
+from dynapoll.polling.sync import Latch, Section
+
+# How long a stop waits, where its caller gives no timeout.
+_PATIENCE = 5.0
+# A sleeping thread needs a moment to wake and close its run, even for a timeout of 0.
+_MOMENT = 0.1
+
+
+@attrs.define(eq=False)
+class _Start:
+    """A ``start_polling`` that is under way, and may have no run yet for a stop to reach."""
+
+    stopped: StopReason | None = None
+    run: CallbackRun[Any] | None = None
+    replaced: CallbackRun[Any] | None = None
+    over: Latch = attrs.Factory(Latch)
 
 
 class Subscription:
@@ -44,7 +62,7 @@ class Poller(Generic[E]):
 
     - ``on_event``: ``receiver(sender, event=...)``, on the polling thread.
     - ``on_error``: ``receiver(sender, error=...)``, on the polling thread.
-    - ``on_stop``: ``receiver(sender, reason=...)``, once a run, on the thread that ends it.
+    - ``on_stop``: ``receiver(sender, reason=...)``, once a run, on the polling thread.
     """
 
     def __init__(self, clock: Clock | None) -> None:
@@ -54,7 +72,7 @@ class Poller(Generic[E]):
             PollerSignal("Each new event.", self._wake, self._stop_if_deserted),
             PollerSignal("Each failure."),
             PollerSignal("The end of each run."),
-            Inside(),
+            Section(),
             self._drop_receivers_if_disposed,
         )
         self.on_event: blinker.Signal = self._audience.on_event
@@ -62,7 +80,8 @@ class Poller(Generic[E]):
         self.on_stop: blinker.Signal = self._audience.on_stop
         # Guards replacing the run. Stopping doesn't take it, and no receiver runs under it.
         self._start_lock = ForkSafeLock()
-        self._run: SignalRun[E] | None = None
+        self._run: CallbackRun[E] | None = None
+        self._starts: set[_Start] = set()
         self._disposed = False
         _pollers.add(self)
 
@@ -102,9 +121,10 @@ class Poller(Generic[E]):
         return Subscription(links)
 
     def stop_polling(self, timeout: float | None = 5.0) -> bool:
-        """Stop, waiting only for a callback that is running. Safe in a signal handler.
+        """Stop, and wait up to ``timeout`` for the run to close. Safe in a signal handler.
 
-        True means that no callback is running or will start. In a callback it returns at once.
+        True means that it has: it is saved, and no callback is running or will start. In a
+        callback it returns at once.
         """
         return self._stop(StopReason.STOPPED, timeout)
 
@@ -113,7 +133,7 @@ class Poller(Generic[E]):
 
         ``None`` means that the time ran out, or that the poller was never started.
         """
-        if self._audience.in_callback:
+        if self._audience.no_waiting.has_caller:
             raise StateError("wait() in a callback would wait for itself. Use on_stop instead.")
         return _outcome(self._run, timeout)
 
@@ -125,7 +145,7 @@ class Poller(Generic[E]):
         """
         if (run := self._run) is not None:
             run.finish()
-        return _outcome(run, 0 if self._audience.in_callback else timeout)
+        return _outcome(run, 0 if self._audience.no_waiting.has_caller else timeout)
 
     def is_polling(self) -> bool:
         return (run := self._run) is not None and run.ending is None
@@ -143,7 +163,7 @@ class Poller(Generic[E]):
     def dispose(self) -> None:
         """Stop for good, and disconnect every receiver once ``on_stop`` has been sent."""
         self._disposed = True
-        self._stop(StopReason.DISPOSED, 5.0)
+        self._stop(StopReason.DISPOSED, _PATIENCE)
         self._drop_receivers_if_disposed()
 
     def __enter__(self) -> Self:
@@ -152,47 +172,77 @@ class Poller(Generic[E]):
     def __exit__(self, *exc_info: object) -> None:
         self.dispose()
 
-    def _start(
-        self, name: str, source: Source[E], config: Config, checkpoint: CheckpointTarget | None
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[_Start]:
+        """Goes round the whole of ``start_polling``, so that a stop at any point of it counts."""
+        start = _Start()
+        try:
+            self._starts.add(start)
+            # A signal handler that interrupts this mustn't wait for it.
+            with self._audience.no_waiting.enter():
+                yield start
+        finally:
+            self._starts.discard(start)
+            start.over.set()
+        if start.replaced is not None:
+            self._let_close(start.replaced)
+
+    def _launch(
+        self,
+        start: _Start,
+        name: str,
+        source: Source[E],
+        pace: Pace,
+        target: CheckpointTarget | None,
     ) -> None:
-        # Marked as a callback, so that a signal handler that interrupts this doesn't wait for it.
-        with self._audience.in_callback.enter():
-            with self._start_lock:
-                self._refuse_if_disposed()
-                previous = self._run
-                if previous and not previous.ending and previous.source.identity == source.identity:
-                    return
-                run = SignalRun(
-                    name, source, config, self._clock, self._audience, checkpoint, previous
-                )
-                if previous is not None:
-                    previous.decide(StopReason.REPLACED)
-                self._run = run
-                if self._disposed:  # By another thread, which may have missed this run.
-                    run.decide(StopReason.DISPOSED)
-                try:
-                    run.start()
-                except BaseException:
-                    if previous is not None:
-                        previous.wake()  # Its own thread closes it.
-                    raise
-            if previous is not None:
-                previous.end(StopReason.REPLACED)
+        with self._start_lock:
+            self._refuse_if_disposed()
+            previous = self._run
+            if previous and not previous.ending and previous.source.identity == source.identity:
+                return
+            checkpoint = Checkpoint(target, source)
+            run = CallbackRun(name, source, pace, self._clock, self._audience, checkpoint, previous)
+            if previous is not None and not previous.ending:
+                start.replaced = previous
+                previous.stop(StopReason.REPLACED)
+            self._run = start.run = run
+            # After that, so a stop either is seen here or finds the run.
+            if start.stopped is not None:
+                run.stop(start.stopped)
+            run.start()
 
     def _stop(self, reason: StopReason, timeout: float | None) -> bool:
-        if (run := self._run) is None:
-            return True
-        with self._audience.in_callback.enter():
-            run.end(reason)
-        return run.done.wait(0 if self._audience.in_callback else timeout)
+        began, starts = real_monotonic(), self._starts.copy()
+        for start in starts:
+            start.stopped = start.stopped or reason
+        if (run := self._run) is not None:
+            run.stop(reason)
+        if self._audience.no_waiting.has_caller:
+            timeout = 0
+        elif timeout is not None and run is not None and not run.is_busy:
+            timeout = max(timeout, _MOMENT)
+
+        def left() -> float | None:
+            return None if timeout is None else began + timeout - real_monotonic()
+
+        if not all(start.over.wait(left()) for start in starts):
+            return False
+        runs = [run, *(start.run for start in starts)]
+        return all(run is None or run.wait(left()) for run in runs)
+
+    def _let_close(self, run: CallbackRun[Any]) -> None:
+        """After a stop that is a side effect: see it saved, but wait for no running callback."""
+        if not (run.is_busy or self._audience.no_waiting.has_caller):
+            run.wait(_PATIENCE)
 
     def _wake(self) -> None:
         if (run := self._run) is not None:
             run.wake()
 
     def _stop_if_deserted(self) -> None:
-        if (run := self._run) is not None and not self.on_event.has_receivers_for(self):
-            run.end(StopReason.NO_SUBSCRIBERS)
+        if (run := self._run) and not run.ending and not self.on_event.has_receivers_for(self):
+            run.stop(StopReason.NO_SUBSCRIBERS)
+            self._let_close(run)
 
     def _drop_receivers_if_disposed(self) -> None:
         if self._disposed and (self._run is None or self._run.announced):
@@ -204,8 +254,8 @@ class Poller(Generic[E]):
             raise StateError("This poller has been disposed. Make a new one.")
 
 
-def _outcome(run: SignalRun[Any] | None, timeout: float | None) -> StopReason | None:
-    return run.ending.reason if run and run.done.wait(timeout) and run.ending else None
+def _outcome(run: CallbackRun[Any] | None, timeout: float | None) -> StopReason | None:
+    return run.ending.reason if run and run.wait(timeout) and run.ending else None
 
 
 _pollers: weakref.WeakSet[Poller[Any]] = weakref.WeakSet()
@@ -215,7 +265,8 @@ def _forget_runs() -> None:
     """In a forked child, each poller is as if it had never been started."""
     for poller in list(_pollers):
         poller._run = None
-        poller._audience.in_callback.depth = 0
+        poller._starts.clear()
+        poller._audience.no_waiting.threads.clear()
 
 
 in_child(_forget_runs)

@@ -1,15 +1,19 @@
 """What the engine asks of something that can be polled.
 
-A source decides and the engine acts: it asks for the next step, carries it out, and asks again.
+A source has one or more *lanes*, each a sequence of steps with at most one read in flight. The
+source decides and the engine acts: it asks a lane for its next step, carries it out, and repeats.
+
 Only ``Read.request`` does I/O, and it touches none of the source's state. So a run can be stopped
 and saved while a request hangs, and a reply that comes too late changes nothing.
 """
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 import attrs
+
+from dynapoll.errors import SourceError
 
 
 class StopReason(enum.Enum):
@@ -37,31 +41,44 @@ E = TypeVar("E", bound=Event)
 
 @attrs.frozen
 class Read:
-    """Call ``request`` and give its reply to ``accept``. If it raises, back off and ask again."""
+    """Call ``request`` on a reader thread, and give its reply to ``accept``.
+
+    If it raises, ``failed`` hears of it and gives the error to report; the lane backs off, and is
+    asked again. ``is_poll`` says whether it counts in ``Stats.polls``.
+    """
 
     request: Callable[[], Any]
     accept: Callable[[Any], None]
+    failed: Callable[[SourceError], SourceError] = lambda error: error
+    is_poll: bool = True
 
 
 @attrs.frozen
 class Page(Generic[E]):
-    """Deliver these events, if any, then save the checkpoint."""
+    """Deliver these events, if any, and save. Then this lane is asked again before any other."""
 
     events: Sequence[E]
 
 
 @attrs.frozen
-class Rest:
-    """The poll is over. ``due`` is when the source next has other work, if it has any."""
+class CaughtUp:
+    """This poll is over: ask again in an interval. One that has grown is cut short for ``due``."""
 
     due: float | None = None
 
 
 @attrs.frozen
-class Pause:
-    """Do nothing until this time."""
+class Wait:
+    """Ask again at this time, or as soon as another lane has had a reply or taken a step."""
 
-    until: float
+    until: float | None = None
+
+
+@attrs.frozen
+class Fail:
+    """The reply was no use: treat its read as failed."""
+
+    error: SourceError
 
 
 @attrs.frozen
@@ -76,7 +93,11 @@ class Source(Protocol[E]):
     def identity(self) -> Mapping[str, str | None]:
         """What is polled. A checkpoint fits only a source with the same identity."""
 
-    def next_step(self, now: float) -> Read | Page[E] | Rest | Pause | End:
+    @property
+    def lanes(self) -> Collection[str]:
+        """The names of its lanes, which may come and go."""
+
+    def next_step(self, lane: str, now: float) -> Read | Page[E] | CaughtUp | Wait | Fail | End:
         """Asked only once the whole of the previous page has been delivered."""
 
     def delivered(self, event: E) -> None:

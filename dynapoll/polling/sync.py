@@ -1,55 +1,81 @@
-"""Thread primitives that may be used from a signal handler or a weak-reference callback.
+"""All that a signal handler or a weak-reference callback may touch, beside the machine's inputs.
 
-Both can interrupt a thread that is inside ``threading.Event``, holding its lock. Setting that
-event from there would deadlock.
+Either can interrupt its own thread anywhere, so neither may take a lock that the thread could hold.
+
+Threads are told apart by ``threading.get_ident()``, looked up at each call. A ``threading.local``
+made before gevent patches that module would be shared by all its greenlets.
 """
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
+from math import inf
 
+from dynapoll._monotonic import real_monotonic
 from dynapoll.polling.clock import Clock
 
+# On Windows before Python 3.14, Ctrl-C can't interrupt a wait on a lock. So waits that may be on
+# the main thread are cut into slices this long, and it lands between two of them.
+WAIT_SLICE = 0.1
 
-class Inside(threading.local):
-    """Tells whether the calling thread is within a ``with inside.enter()`` block."""
 
-    depth = 0
+class Section:
+    """A stretch of code that knows whether the calling thread is in the middle of it."""
 
-    def __bool__(self) -> bool:
-        return self.depth > 0
+    def __init__(self) -> None:
+        self.threads: set[int] = set()
+
+    @property
+    def has_caller(self) -> bool:
+        return threading.get_ident() in self.threads
 
     @contextlib.contextmanager
     def enter(self) -> Iterator[None]:
-        outer = self.depth
+        me, nested = threading.get_ident(), self.has_caller
         try:
-            self.depth = outer + 1
+            self.threads.add(me)
             yield
         finally:
-            self.depth = outer
+            if not nested:
+                self.threads.discard(me)
 
 
-class Wakeup:
-    """The ``threading.Event`` that one thread sleeps on. Change the state first, then ring."""
+class Doorbell(threading.Event):
+    """The ``threading.Event`` that a run's thread sleeps on. Change the state first, then ring.
 
-    def __init__(self) -> None:
-        self._event = threading.Event()
-        self._inside = Inside()
+    An event has a lock, so a ring is skipped if it interrupts its own thread in here. Nothing is
+    lost: that thread is ringing already, or it is the sleeper.
+    """
+
+    def __init__(self, in_flight: Set[object]) -> None:
+        super().__init__()
+        # The reads that will each ring it. A ManualClock waits for them.
+        self.in_flight = in_flight
+        self._users: set[int] = set()
+
+    @property
+    def has_caller(self) -> bool:
+        return threading.get_ident() in self._users
 
     def ring(self) -> None:
-        # If this thread was interrupted in here, it is ringing already or is the sleeper itself.
-        if not self._inside:
-            with self._inside.enter():
-                self._event.set()
+        if (me := threading.get_ident()) not in self._users:
+            try:
+                self._users.add(me)
+                self.set()
+            finally:
+                self._users.discard(me)
 
     def sleep(self, clock: Clock, deadline: float | None) -> None:
-        with self._inside.enter():
-            clock.wait_until(self._event, deadline)
-            self._event.clear()
+        try:
+            self._users.add(me := threading.get_ident())
+            clock.wait_until(self, deadline)
+            self.clear()
+        finally:
+            self._users.discard(me)
 
 
 class Latch:
-    """A flag that is set once and can be waited for. Setting it never blocks."""
+    """A flag that is set once and can be waited for. Each waiter has a lock of its own."""
 
     def __init__(self) -> None:
         self.is_set = False
@@ -62,13 +88,13 @@ class Latch:
                 self._waiters.pop().release()
 
     def wait(self, timeout: float | None = None) -> bool:
+        deadline = inf if timeout is None else real_monotonic() + timeout
         waiter = threading.Lock()
         waiter.acquire()
         self._waiters.add(waiter)
         try:
-            if not self.is_set:
-                limit = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
-                waiter.acquire(timeout=limit)
+            while not self.is_set and (left := deadline - real_monotonic()) > 0:
+                waiter.acquire(timeout=min(left, WAIT_SLICE))
         finally:
             self._waiters.discard(waiter)
         return self.is_set

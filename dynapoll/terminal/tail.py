@@ -7,9 +7,10 @@ import attrs
 
 from dynapoll._text import printable
 from dynapoll.config import Config
+from dynapoll.config.parts import Pace
 from dynapoll.dynamodb.failures import UNREACHABLE
 from dynapoll.polling.checkpoint import CheckpointTarget
-from dynapoll.polling.follower import Follower, Terms
+from dynapoll.polling.follower import Follower, LoopOptions
 from dynapoll.polling.source import StopReason
 from dynapoll.terminal import exits
 from dynapoll.terminal.console import Console
@@ -17,7 +18,7 @@ from dynapoll.terminal.lines import duration, event_line, moment
 from dynapoll.terminal.signals import drain
 from dynapoll.terminal.timeline import Timeline
 from dynapoll.workflows.events import DynamoDbEvent
-from dynapoll.workflows.keys import Typed
+from dynapoll.workflows.keys import KeyOrTime
 from dynapoll.workflows.source import WorkflowSource
 
 _ENDINGS: dict[StopReason | None, tuple[str, str | None]] = {
@@ -49,9 +50,9 @@ def run(
     """Handle each event. Returns why that ended, and the exit status that says so."""
     config = attrs.evolve(request.config, stop_on_permanent_error=True)
     source = WorkflowSource(
-        config, request.workflow_id, Typed(request.since) if request.since else None
+        config, request.workflow_id, KeyOrTime(request.since) if request.since else None
     )
-    terms = Terms(
+    options = LoopOptions(
         checkpoint=request.checkpoint,
         timeout=request.timeout,
         until=None if request.follow else lambda: True,
@@ -59,7 +60,7 @@ def run(
         on_quiet=on_quiet,
         fatal_at_first=UNREACHABLE,
     )
-    events = Follower(request.workflow_id, source, config, terms)
+    events = Follower(request.workflow_id, source, Pace.of(config), options)
     if (caught := drain(events, handle)) is not None:
         return None, exits.INTERRUPTED if caught == signal.SIGINT else exits.TERMINATED
     return events.reason, exits.WORKFLOW_FAILED if events.reason is StopReason.FAILED else exits.OK

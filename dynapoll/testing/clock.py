@@ -3,7 +3,7 @@
 import math
 import threading
 
-from dynapoll.polling.clock import real_monotonic
+from dynapoll._monotonic import real_monotonic
 
 # Real seconds to wait for a poller that is in a request or a callback. After that, time goes on
 # without it, as it would during a real hang.
@@ -35,7 +35,7 @@ class ManualClock:
         if not 0 <= seconds < math.inf:
             raise ValueError(f"A clock can't advance by {seconds!r} seconds.")
         with self._changed:
-            target, hung = self._now + seconds, set[threading.Thread]()
+            target, hung = self._now + seconds, set[object]()
             while True:
                 self._settle(hung)
                 due = min((deadline for _, deadline in self._sleepers.values()), default=math.inf)
@@ -64,14 +64,19 @@ class ManualClock:
         with self._changed:
             self._threads.add(thread)
 
-    def _settle(self, hung: set[threading.Thread]) -> None:
+    def _settle(self, hung: set[object]) -> None:
+        """Wait until no thread is awake and no read is in flight, but for those in ``hung``."""
         give_up = real_monotonic() + _PATIENCE
         while True:
             self._threads = {thread for thread in self._threads if thread.is_alive()}
             hung.difference_update(self._sleepers)
-            asleep = {thread for thread, (event, _) in self._sleepers.items() if not event.is_set()}
-            if not (awake := self._threads - asleep - hung - {threading.current_thread()}):
+            busy = set[object](self._threads - {threading.current_thread()})
+            for thread, (event, _) in self._sleepers.items():
+                if not event.is_set():
+                    busy.discard(thread)
+                    busy.update(getattr(event, "in_flight", ()))
+            if not (busy := busy - hung):
                 return
             if real_monotonic() > give_up:
-                hung |= awake
+                hung |= busy
             self._changed.wait(0.005)  # A thread's death notifies nobody.

@@ -89,10 +89,12 @@ def dynapoll_service(dynapoll_table: EmbeddedTable) -> Iterator[dynapoll.DynamoD
 
 
 def _stop_leaked(runs: set[Run[Any]]) -> list[str]:
-    from dynapoll.polling.clock import real_monotonic
+    from dynapoll._monotonic import real_monotonic
 
     deadline = real_monotonic() + _GRACE
-    leaked = [run for run in runs if not run.done.wait(deadline - real_monotonic())]
+    leaked = [run for run in runs if not run.wait(deadline - real_monotonic())]
     for run in leaked:
-        run.end(dynapoll.StopReason.STOPPED)
+        run.stop(dynapoll.StopReason.STOPPED)
+    for run in leaked:
+        run.wait(_GRACE)
     return sorted(run.name for run in leaked)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Generic, Self, TypeVar
 
+from dynapoll._monotonic import real_monotonic
 from dynapoll._text import printable, quoted
 from dynapoll.errors import DynapollError
-from dynapoll.polling.clock import real_monotonic
 from dynapoll.polling.poller import Poller
 from dynapoll.polling.source import E
 

@@ -8,100 +8,70 @@ Invariants:
 - Terminal events are held until a whole sweep, begun after the deciding one was read, has been
   delivered. They come last, highest key first, so the very last is the one that decides.
 
-The plan is a generator: it yields a step, and a ``Query`` is answered with a ``Reply``.
+There are two lanes, each a plan: the poll reads what is new, and the look-back reads what is
+behind it. Whichever learns that the run is ending makes the closing sweep, and the other stops.
 """
 
 import copy
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from operator import lt
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import attrs
 
-from dynapoll.config import Config
-from dynapoll.polling.source import End, Page, Pause, Rest, StopReason
+from dynapoll.config.parts import LookBack
+from dynapoll.errors import SourceError
+from dynapoll.polling.source import CaughtUp, End, Fail, Page, StopReason, Wait
 from dynapoll.workflows.events import DynamoDbEvent, Key
+from dynapoll.workflows.position import Position
+from dynapoll.workflows.queries import HIGHEST, Plan, Query, QueryLane, Reply, Step
 from dynapoll.workflows.rechecks import Rechecks, Span
+
+POLL, LOOK_BACK = "poll", "look-back"
 
 # Late keys this close together are fetched in one query. A read unit covers about ten items.
 _BRIDGE = 8
-
-
-@attrs.frozen
-class Query:
-    """One page of the keys above ``after`` and up to ``through``. ``None`` leaves an end open."""
-
-    after: Key | None = None
-    through: Key | None = None
-    keys_only: bool = False
-    late: bool = False
-    # Only the last key of the range.
-    highest: bool = False
-    # At most this many items, where a whole page has been throttled.
-    limit: int | None = None
-
-
-@attrs.frozen
-class Reply:
-    """``more`` is the key to go on after, or ``None`` at the end of the range."""
-
-    keys: Sequence[Any]
-    events: Sequence[DynamoDbEvent] = ()
-    more: Any = None
+# The longest that the poll gives way to a look-back, in case that one's request hangs.
+_MOST_GIVING_WAY = 2.0
 
 
 @attrs.define
-class Position:
-    """All that must outlive a run. Keys are of one kind: numbers, text or bytes."""
+class PendingSince:
+    """A ``since`` that no key has confirmed. It stays out of the position, and so of checkpoints.
 
-    floor: Any = None
-    seen: list[Any] = attrs.Factory(list)
-    held: dict[Any, DynamoDbEvent] = attrs.Factory(dict)
-    outcome: StopReason | None = None
-    # The keys that still had a re-check to come.
-    unsettled: Span | None = None
+    ``fit`` takes one of the workflow's keys and gives ``since`` as such a key, or raises.
+    """
 
-    @property
-    def high(self) -> Any:
-        return self.seen[-1] if self.seen else self.floor
-
-    def knows(self, key: Any) -> bool:
-        if self.floor is not None and key <= self.floor:
-            return True
-        index = bisect_left(self.seen, key)
-        return index < len(self.seen) and self.seen[index] == key
-
-    def raise_floor(self, key: Any) -> None:
-        if self.floor is None or key > self.floor:
-            self.floor = key
-            del self.seen[: bisect_right(self.seen, key)]
-
-
-HIGHEST = Query(keys_only=True, highest=True)
-
-T = TypeVar("T")
-Step: TypeAlias = Query | Page[DynamoDbEvent] | Rest | Pause | End
-Plan: TypeAlias = Generator[Step, Any, T]
+    fit: Callable[[Key], Key]
+    refused: bool = False
 
 
 class Cursor:
-    def __init__(self, config: Config, position: Position | None = None) -> None:
-        self._config = config
+    def __init__(
+        self,
+        settings: LookBack,
+        error_types: Collection[str],
+        position: Position | None = None,
+        since: PendingSince | None = None,
+    ) -> None:
+        self.since = since
+        self.lanes = {POLL: QueryLane(self._poll()), LOOK_BACK: QueryLane(self._look_back())}
+        self._settings = settings
+        self._error_types = error_types
         self._at = position or Position()
-        self._rechecks = Rechecks(config.recheck_after)
+        self._rechecks = Rechecks(settings.recheck_after)
         self._resumed_unsettled = self._at.unsettled
-        # Re-checks and sweeps under way. Each gets a page in turn, so none holds up new events.
+        self._poll_worked = self._has_looked_back = False
+        # Re-checks and sweeps under way. Each gets a page in turn, so a long one delays no other.
         self._checks: list[Span] = []
         self._sweep: Span | None = None
         self._sweep_at: float | None = None
         self._finish_reason: StopReason | None = None
         self._close_at: float | None = None
+        self._closing_lane: str | None = None
         self._sweep_again = False
         self._now = 0.0
-        self._plan = self._whole_run()
-        self._unanswered: Query | None = None
-        self._reply: Reply | None = None
 
     @property
     def position(self) -> Position:
@@ -114,26 +84,21 @@ class Cursor:
         )
         return at
 
-    def next_step(self, now: float) -> Step:
-        """A query is given again until it is answered, so a failure needs no handling here."""
-        if self._unanswered is not None:
-            return self._unanswered
+    def next_step(self, lane: str, now: float) -> Step:
+        if self._closing_lane not in {None, lane}:
+            return Wait()
         self._now = now
-        reply, self._reply = self._reply, None
-        step = self._plan.send(reply)
-        if isinstance(step, Query):
-            self._unanswered = step
+        step = self.lanes[lane].next_step()
+        if self._close_at is not None:
+            self._closing_lane = lane
         return step
-
-    def answer(self, reply: Reply) -> None:
-        self._unanswered, self._reply = None, reply
 
     def delivered(self, event: DynamoDbEvent) -> None:
         at, key = self._at, event.timestamp
         if at.held and key in at.held:
             del at.held[key]
             if not at.held and at.outcome is None:
-                failed = event.event_type in self._config.error_types
+                failed = event.event_type in self._error_types
                 at.outcome = StopReason.FAILED if failed else StopReason.COMPLETED
         elif at.seen and key < at.seen[-1]:
             insort(at.seen, key)
@@ -144,20 +109,67 @@ class Cursor:
         self._finish_reason = self._finish_reason or reason
         self._sweep_again = True
         if self._close_at is None:
-            self._close_at = now + self._config.linger
+            self._close_at, self._closing_lane = now + self._settings.linger, POLL
 
-    def _whole_run(self) -> Plan[None]:
-        at = self._at
-        if at.outcome is not None:
-            self._close_at = self._now
-        elif at.held:
-            self._close_at = self._now + self._config.linger
-        unsettled, self._resumed_unsettled = self._resumed_unsettled, None
-        if unsettled is not None:
-            self._rechecks.add(unsettled.after, unsettled.through, self._now)
-        self._start_sweep()
-        yield from self._poll()
+    # The plans of the two lanes, and their common end.
+
+    def _poll(self) -> Plan[None]:
+        self._resume()
+        while self.since is not None and self._close_at is None:
+            # Only a real key shows their kind, so until there is one, this query is the poll.
+            if (yield from self._highest()) is None and self._close_at is None:
+                yield CaughtUp()
+        more, resumed = None, bool(self._at.seen)
+        while self._close_at is None:
+            reply: Reply = yield Query(self._above(more))
+            more, self._poll_worked = reply.more, True
+            if reply.keys and resumed and not self._has_looked_back:
+                # On resuming, what came late in the meantime goes before what is new.
+                yield from self._give_way(lambda: not self._has_looked_back)
+                if self._close_at is not None:
+                    break
+            yield from self._take_new(reply)
+            del reply  # A page is megabytes.
+            if more is not None:
+                # Or a long backlog would outrun the floor, and fill the memory with keys.
+                yield from self._give_way(self._remembers_too_much)
+            elif self._close_at is None:
+                dues = (self._rechecks.next_due(), self._sweep_at)
+                yield CaughtUp(min((due for due in dues if due is not None), default=None))
         yield from self._close()
+
+    def _look_back(self) -> Plan[None]:
+        while self._close_at is None:
+            if self._poll_worked and not self.lanes[POLL].failing:
+                self._poll_worked = False
+                self._checks += self._rechecks.take_due(self._now)
+                if self._sweep_at is not None and self._sweep_at <= self._now:
+                    self._start_sweep()
+            elif not (self._has_looked_back and (self._checks or self._remembers_too_much())):
+                yield Wait()
+                continue
+            for check in self._checks.copy():
+                if (yield from self._check_page(check)):
+                    self._checks.remove(check)
+                    if check is self._sweep and self._settings.sweep_every is not None:
+                        self._sweep_at = self._now + self._settings.sweep_every
+                yield from self._trim()
+            self._has_looked_back = True
+            yield from self._trim()
+            if not self._checks:
+                self._rechecks.forget_checked()
+        yield from self._close()
+
+    def _close(self) -> Plan[None]:
+        at = self._at
+        self._sweep_again = True
+        while self._sweep_again:
+            while self._close_at is not None and self._now < self._close_at:
+                yield Wait(self._close_at)
+            self._sweep_again = False
+            # A fixed end, or a writer that outpaces the receivers would keep the run from ending.
+            if (top := (yield from self._highest())) is not None:
+                yield from self._sweep_through(top)
         if at.held:
             # Copies, since a receiver may change one and then fail, leaving it to be saved.
             yield Page([copy.deepcopy(at.held[key]) for key in sorted(at.held, reverse=True)])
@@ -165,67 +177,72 @@ class Cursor:
         assert reason is not None
         yield End(reason)
 
-    def _poll(self) -> Plan[None]:
-        more = None
-        while self._close_at is None:
-            yield from self._advance_checks()
-            if self._close_at is not None:
-                return
-            more = yield from self._read_ahead(more, None)
-            if more is None and not self._checks and self._close_at is None:
-                dues = (self._rechecks.next_due(), self._sweep_at)
-                yield Rest(min((due for due in dues if due is not None), default=None))
+    # Their parts.
+
+    def _resume(self) -> None:
+        at = self._at
+        if at.outcome is not None:
+            self._close_at = self._now
+        elif at.held:
+            self._close_at = self._now + self._settings.linger
+        unsettled, self._resumed_unsettled = self._resumed_unsettled, None
+        if unsettled is not None:
+            self._rechecks.add(unsettled.after, unsettled.through, self._now)
+        self._start_sweep()
 
     def _start_sweep(self) -> None:
-        # What lies above ``high`` is read whole by the poll that follows.
+        # What lies above ``high`` is the poll's to read.
         self._sweep_at = None
         self._sweep = Span(self._at.floor, self._at.high)
         self._checks.append(self._sweep)
 
-    def _advance_checks(self) -> Plan[None]:
-        self._checks += self._rechecks.take_due(self._now)
-        if self._sweep_at is not None and self._sweep_at <= self._now:
-            self._start_sweep()
-        for check in self._checks.copy():
-            if (yield from self._check_page(check)):
-                self._checks.remove(check)
-                if check is self._sweep and self._config.sweep_every is not None:
-                    self._sweep_at = self._now + self._config.sweep_every
-            yield from self._trim()
-        if not self._checks:
-            self._rechecks.forget_checked()
+    def _give_way(self, needed: Callable[[], bool]) -> Plan[None]:
+        """Let the look-back go first while that is needed, unless it is failing."""
+        until = self._now + _MOST_GIVING_WAY
+        while needed() and self._now < until:
+            if self.lanes[LOOK_BACK].failing or self._close_at is not None:
+                return
+            yield Wait(until)
 
-    def _close(self) -> Plan[None]:
-        self._sweep_again = True
-        while self._sweep_again:
-            while self._close_at is not None and self._now < self._close_at:
-                yield Pause(self._close_at)
-            self._sweep_again = False
-            # A fixed end, or a writer that outpaces the receivers would keep the run from ending.
+    def _highest(self) -> Plan[Any]:
+        """The workflow's last key, if it has any. That is also what confirms ``since``."""
+        while True:
             reply: Reply = yield HIGHEST
-            if (top := reply.keys[-1] if reply.keys else reply.more) is None:
-                continue
-            sweep = Span(self._at.floor, self._at.high)
-            while not (yield from self._check_page(sweep)):
-                yield from self._trim()
-            yield from self._trim()
-            if self._at.high is None or self._at.high < top:
-                more = yield from self._read_ahead(None, top)
-                while more is not None and more < top:
-                    more = yield from self._read_ahead(more, top)
+            top = reply.keys[-1] if reply.keys else reply.more
+            if top is None or self.since is None:
+                return top
+            try:
+                self._at.raise_floor(self.since.fit(top))
+            except SourceError as error:
+                self.since.refused = True
+                yield Fail(error)
+            else:
+                self.since = None
+                return top
 
-    def _read_ahead(self, more: Any, through: Any) -> Plan[Any]:
-        """Read one page of what is above all that was seen. Returns where to go on, if anywhere."""
-        before = self._at.high
-        after = before if more is None else more if before is None else max(before, more)
-        reply: Reply = yield Query(after, through)
-        read_at, more = self._now, reply.more
-        if reply.keys and (before is None or reply.keys[-1] > before):
-            self._rechecks.add(before, reply.keys[-1], read_at)
-        yield from self._take(reply)
-        del reply  # A page is megabytes, and trimming reads another.
+    def _sweep_through(self, top: Any) -> Plan[None]:
+        sweep = Span(self._at.floor, self._at.high)
+        while not (yield from self._check_page(sweep)):
+            yield from self._trim()
         yield from self._trim()
-        return more
+        more = None
+        while (after := self._above(more)) is None or after < top:
+            reply: Reply = yield Query(after, top)
+            more = top if reply.more is None else reply.more
+            yield from self._take_new(reply)
+            del reply  # A page is megabytes, and trimming reads another.
+            yield from self._trim()
+
+    def _above(self, more: Any) -> Any:
+        """Where to read on from: after all that was seen, and after the last page's end."""
+        high = self._at.high
+        return high if more is None else more if high is None else max(high, more)
+
+    def _take_new(self, reply: Reply) -> Plan[None]:
+        before = self._at.high
+        if reply.keys and (before is None or reply.keys[-1] > before):
+            self._rechecks.add(before, reply.keys[-1], self._now)
+        yield from self._take(reply)
 
     def _check_page(self, span: Span) -> Plan[bool]:
         """Deliver what is missing from one page of a span, and shrink it. True once it is done."""
@@ -273,18 +290,21 @@ class Cursor:
         # Only now: holding raises ``high``, and a stop must find the page's rest above it.
         for event in terminal:
             if at.outcome is None and (not at.held or event.timestamp < min(at.held)):
-                self._close_at, self._sweep_again = self._now + self._config.linger, True
+                self._close_at, self._sweep_again = self._now + self._settings.linger, True
             at.held[event.timestamp] = event
             insort(at.seen, event.timestamp)
         if terminal:
             yield Page(())
 
+    def _remembers_too_much(self) -> bool:
+        # The slack keeps a long workflow from paying for one more query at every poll.
+        return len(self._at.seen) > self._settings.remembered * 101 // 100
+
     def _trim(self) -> Plan[None]:
         """Raise the floor until ``seen`` is back within ``remembered``."""
-        at, remembered = self._at, self._config.remembered
-        # The slack keeps a long workflow from paying for one more query at every poll.
-        while len(at.seen) > remembered + remembered // 100:
-            passing = Span(at.floor, at.seen[-remembered - 1])
+        at = self._at
+        while self._remembers_too_much():
+            passing = Span(at.floor, at.seen[-self._settings.remembered - 1])
             yield from self._check_page(passing)
             at.raise_floor(passing.after)
             self._rechecks.forget_through(at.floor)

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from dynapoll._text import quoted
 from dynapoll.config import Config
 from dynapoll.config.loader import resolve
-from dynapoll.errors import InputError
+from dynapoll.config.parts import Pace
 from dynapoll.polling.checkpoint import CheckpointTarget
 from dynapoll.polling.clock import Clock
-from dynapoll.polling.follower import Follower, Terms
+from dynapoll.polling.follower import Follower, LoopOptions
 from dynapoll.workflows.events import DynamoDbEvent
 from dynapoll.workflows.keys import Since
 from dynapoll.workflows.source import WorkflowSource
@@ -35,10 +34,7 @@ def follow(
     An event is done when you ask for the next, so with a checkpoint the one in hand at a
     ``break`` or an exception comes again.
     """
-    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
-        raise InputError(f"timeout must be a number of seconds, 0 or more, not {quoted(timeout)}.")
-    if until is not None and not callable(until):
-        raise InputError(f"until must be a function, such as 'lambda: done', not {quoted(until)}.")
+    options = LoopOptions(checkpoint=checkpoint, timeout=timeout, until=until)
     config = resolve(config, {"stop_on_permanent_error": True} | settings)
-    terms = Terms(checkpoint=checkpoint, timeout=timeout, until=until)
-    return Follower(workflow_id, WorkflowSource(config, workflow_id, since), config, terms, clock)
+    source = WorkflowSource(config, workflow_id, since)
+    return Follower(workflow_id, source, Pace.of(config), options, clock)

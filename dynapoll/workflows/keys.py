@@ -23,7 +23,7 @@ _MAX_KEY_BYTES = 1024
 _MILLISECONDS = range(10**11, 10**14)
 
 
-class Typed(str):
+class KeyOrTime(str):
     """``since`` from a command line: a key of whichever kind the table has, or a time."""
 
 
@@ -33,10 +33,10 @@ def kind_of(key: object) -> str | None:
 
 def check_since(since: object, config: Config) -> Key | None:
     """Refuse what is wrong for any table. What suits this one shows only once it is read."""
-    if since is None or isinstance(since, Typed):
+    if since is None or isinstance(since, KeyOrTime):
         return since
     if isinstance(since, datetime):
-        return Typed(format_time(to_micros(since)))
+        return KeyOrTime(format_time(to_micros(since)))
     try:
         key: Key = codec.decode(codec.encode(since))
     except ValueError as error:
@@ -52,7 +52,7 @@ def check_since(since: object, config: Config) -> Key | None:
 
 def fit_since(since: Key, sample: Key, config: Config) -> Key:
     """``since`` as a key like ``sample``, which is one of the workflow's."""
-    key = _read_typed(since.strip(), sample) if isinstance(since, Typed) else since
+    key = _key_or_time(since.strip(), sample) if isinstance(since, KeyOrTime) else since
     if kind_of(key) != kind_of(sample):
         problem: str | None = (
             f"since is {quoted(since)}, but the sort key {quoted(config.sort_key)} holds "
@@ -66,7 +66,7 @@ def fit_since(since: Key, sample: Key, config: Config) -> Key:
     return key
 
 
-def _read_typed(text: str, sample: Key) -> Key:
+def _key_or_time(text: str, sample: Key) -> Key:
     if isinstance(sample, int | Decimal):
         with contextlib.suppress(ValueError, ArithmeticError):
             if re.fullmatch(r"[+-]?[0-9.]+([eE][+-]?[0-9]{1,3})?", text):

@@ -6,9 +6,9 @@ from dynapoll.config.parts import events_table
 from dynapoll.dynamodb import codec, failures
 from dynapoll.dynamodb.codec import Wire
 from dynapoll.dynamodb.query import query_page
-from dynapoll.workflows.cursor import Query, Reply
 from dynapoll.workflows.events import make_event
 from dynapoll.workflows.keys import KINDS
+from dynapoll.workflows.queries import Query, Reply
 
 
 def read(config: Config, workflow_id: str, query: Query) -> Reply:

@@ -5,6 +5,7 @@ from typing import Any
 from dynapoll._fork import ForkSafeLock
 from dynapoll.config import Config, load_config
 from dynapoll.config.loader import resolve
+from dynapoll.config.parts import Pace
 from dynapoll.polling.checkpoint import CheckpointTarget
 from dynapoll.polling.clock import Clock
 from dynapoll.polling.poller import Poller
@@ -31,8 +32,10 @@ class DynamoDbPollingService(Poller[DynamoDbEvent]):
         the same id after a stop carries on without repeats. ``since`` is a sort key, exclusive;
         a checkpoint that has been saved wins over it.
         """
-        config = self._current_config()
-        self._start(workflow_id, WorkflowSource(config, workflow_id, since), config, checkpoint)
+        with self._starting() as start:
+            config = self._current_config()
+            source = WorkflowSource(config, workflow_id, since)
+            self._launch(start, workflow_id, source, Pace.of(config), checkpoint)
 
     def get_current_workflow_id(self) -> str | None:
         """The id last started. It outlives a stop, until ``dispose``."""

@@ -9,9 +9,9 @@ from typing import Any
 from dynapoll.config import Config
 from dynapoll.dynamodb import codec
 from dynapoll.polling.source import StopReason
-from dynapoll.workflows.cursor import Position
 from dynapoll.workflows.events import make_event
 from dynapoll.workflows.keys import kind_of
+from dynapoll.workflows.position import Position
 from dynapoll.workflows.rechecks import Span
 
 _OUTCOMES = {None: None, "completed": StopReason.COMPLETED, "failed": StopReason.FAILED}

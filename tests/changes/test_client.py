@@ -208,3 +208,24 @@ def test_bad_arguments_are_refused_without_showing_a_secret(options):
     with pytest.raises(ConfigError) as caught:
         ChangesPoller(**{"url": "http://127.0.0.1:1"} | options)
     assert "s3cret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("resumes_from", ["the checkpoint", "the last run"])
+def test_a_change_that_a_failing_receiver_edited_comes_again_as_it_was_sent(
+    feed, log, make_poller, clock, resumes_from
+):
+    def spoil(change):
+        change.data["tags"].clear()
+        change.task.clear()
+        raise ValueError
+
+    log.record("task.created", "a", {"tags": ["x"]})
+    poller = make_poller(feed.url, stop_on_receiver_error=True)
+    with poller.subscribe(spoil, id):
+        poller.start_polling(checkpoint="position")
+        assert poller.wait(10) is StopReason.RECEIVER_ERROR
+    if resumes_from == "the checkpoint":
+        [change] = started(make_poller(feed.url), clock, checkpoint="position").events
+    else:
+        [change] = started(poller, clock).events
+    assert change.data == change.task == {"tags": ["x"]}

@@ -17,7 +17,7 @@ from dynapoll.changes.board import Filter
 from dynapoll.changes.client.native import NativeSource
 from dynapoll.changes.client.transport import Reply
 from dynapoll.changes.model import TYPES
-from dynapoll.polling.source import Page, Read, Rest
+from dynapoll.polling.source import CaughtUp, Page, Read
 
 sights = st.sampled_from([None, ("red",), ("red", "blue")])
 filters = st.builds(Filter, st.sampled_from([None, "todo"]), st.sampled_from([None, "red", "blue"]))
@@ -176,7 +176,7 @@ class Promises(RuleBasedStateMachine):
                 assert change.task == by_time[change.timestamp].task
 
     def watch(self, stop_after=None):
-        while not isinstance(step := self.watcher.next_step(0), Rest):
+        while not isinstance(step := self.watcher.next_step("feed", 0), CaughtUp):
             if isinstance(step, Read):
                 step.accept(step.request())
             for change in step.events if isinstance(step, Page) else ():

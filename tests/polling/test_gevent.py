@@ -42,7 +42,6 @@ assert from_two_greenlets({read}) == [[], []], "the checkpoints weren't saved"
 """
 
 
-@pytest.mark.xfail(strict=False, reason="Threading and ssl objects date from before the patch.")
 @pytest.mark.parametrize(
     ("package", "read"),
     [("dynapoll", "loop"), ("dynapoll", "service"), ("dynapoll.changes", "loop")],

@@ -23,6 +23,8 @@ class MemoryTable:
         self.failures = []
         self.page_size = 1000
         self.before_reply = lambda query: None
+        # Gives the error code, if any, with which to refuse a page of these items.
+        self.refuse = lambda query, items: None
         MemoryTable.current = self
         # Nothing listens there: the session's hook answers first.
         dynapoll.configure(session=_session(), endpoint_url="http://127.0.0.1:1")
@@ -48,10 +50,9 @@ class MemoryTable:
     def answer(self, request, **_):
         query = json.loads(request.body)
         self.queries.append(query)
-        if self.failures:
-            status, body = 400, {"__type": self.failures.pop(0), "message": "Refused"}
-        else:
-            status, body = 200, self._page(query)
+        status, body = 200, self._page(query)
+        if code := self.failures.pop(0) if self.failures else self.refuse(query, body["Items"]):
+            status, body = 400, {"__type": code, "message": "Refused"}
         self.before_reply(query)
         raw = HTTPResponse(io.BytesIO(json.dumps(body).encode()), preload_content=False)
         return AWSResponse(request.url, status, {}, raw)

@@ -1,25 +1,31 @@
 """The cursor against a plain model of a partition: no threads, no I/O."""
 
 import json
+import math
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from dynapoll import Config, StopReason
-from dynapoll.polling.source import End, Page, Pause, Rest
+from dynapoll.config.parts import LookBack
+from dynapoll.polling.source import CaughtUp, End, Page, Wait
 from dynapoll.workflows import state
-from dynapoll.workflows.cursor import Cursor, Query, Reply
+from dynapoll.workflows.cursor import LOOK_BACK, POLL, Cursor
 from dynapoll.workflows.events import make_event
+from dynapoll.workflows.queries import Query, Reply
 
 HOUR = 3_600_000
 ENDINGS = {"workflow_complete": StopReason.COMPLETED, "workflow_error": StopReason.FAILED}
+LANES = [LOOK_BACK, POLL]
+# What becomes of a query. One that is answered is read at once, and its reply waits for its lane.
+FATES = st.sampled_from(["answered"] * 6 + ["failed", "throttled"])
 
 
 class Simulation:
     def __init__(self, page_size=100, **settings):
         self.config = Config(**settings)
-        self.cursor = Cursor(self.config)
+        self.start()
         self.page_size = page_size
         self.items, self.delivered, self.page, self.queries = {}, [], [], []
         self.delivered_at, self.items_read = {}, 0
@@ -29,22 +35,44 @@ class Simulation:
         for key in keys:
             self.items.setdefault(key, kind)
 
-    def step(self, fails=False):
-        """Deliver one event, or carry out one step."""
+    def start(self, position=None):
+        self.cursor = Cursor(LookBack.of(self.config), self.config.error_types, position)
+        self.due, self.waiting, self.replies, self.turn = dict.fromkeys(LANES, 0), set(), {}, None
+
+    def finish(self):
+        self.cursor.finish(StopReason.FINISHED, self.now)
+        self.due = dict.fromkeys(LANES, 0)
+
+    def step(self, fate="answered", rather=LOOK_BACK):
+        """Deliver one event, or carry out one step of a lane that is due, or let time pass."""
         if self.page:
             self.delivered.append(event := self.page.pop(0))
             self.delivered_at[event.timestamp] = self.now
             self.cursor.delivered(event)
             return
-        match self.cursor.next_step(self.now):
-            case Query() as query if not fails:
-                self.cursor.answer(self.answer(query))
+        if not (due := [lane for lane in LANES if self.due[lane] <= self.now]):
+            self.now = min(self.due.values())
+            assert self.now < math.inf, "each lane waits for the other"
+            return
+        lane, self.turn = self.turn or (rather if rather in due else due[0]), None
+        if had_reply := lane in self.replies:
+            self.cursor.lanes[lane].answer(self.replies.pop(lane))
+        step = self.cursor.next_step(lane, self.now)
+        self.waiting.discard(lane)
+        if had_reply or not isinstance(step, Wait):
+            self.due |= dict.fromkeys(self.waiting, 0)
+        match step:
+            case Query() if fate == "answered":
+                self.replies[lane] = self.answer(step)
+            case Query():
+                self.cursor.lanes[lane].failed(throttled=fate == "throttled")
             case Page(events):
-                self.page = list(events)
-            case Rest():
-                self.now += self.config.interval
-            case Pause(until):
-                self.now = until
+                self.page, self.turn = list(events), lane
+            case CaughtUp():
+                self.due[lane] = self.now + self.config.interval
+            case Wait(until):
+                self.due[lane] = math.inf if until is None else until
+                self.waiting.add(lane)
             case End(reason):
                 self.reason = reason
 
@@ -54,7 +82,7 @@ class Simulation:
         through = float("inf") if query.through is None else query.through
         assert after < through, "DynamoDB refuses an empty range"
         keys = sorted(key for key in self.items if after < key <= through)
-        size = 1 if query.highest else self.page_size
+        size = 1 if query.highest else min(self.page_size, query.limit or self.page_size)
         keys = keys[-1:] if query.highest else keys[:size]
         self.items_read += len(keys)
         items = [{"timestamp": key, "event_type": self.items[key]} for key in keys]
@@ -70,7 +98,7 @@ class Simulation:
 
     def restart(self):
         stored = json.loads(json.dumps(state.dump(self.cursor.position)))
-        self.cursor = Cursor(self.config, state.load(stored, self.config, "wf"))
+        self.start(state.load(stored, self.config, "wf"))
         self.page, self.reason = [], None
 
     @property
@@ -128,11 +156,11 @@ class Promises(RuleBasedStateMachine):
         self.owed.discard(key)
 
     @precondition(lambda self: self.sim.reason is None)
-    @rule(steps=st.lists(st.sampled_from([False, False, False, True]), min_size=1, max_size=12))
+    @rule(steps=st.lists(st.tuples(FATES, st.sampled_from(LANES)), min_size=1, max_size=20))
     def poll(self, steps):
-        for fails in steps:
+        for fate, lane in steps:
             if self.sim.reason is None:
-                self.sim.step(fails)
+                self.sim.step(fate, lane)
         self.check_ending()
 
     @rule(seconds=st.sampled_from([1, 60]))
@@ -144,7 +172,7 @@ class Promises(RuleBasedStateMachine):
     def finish(self):
         if not any(event.is_terminal for event in self.sim.page + self.sim.delivered):
             self.owed_at_finish = set(self.owed)
-        self.sim.cursor.finish(StopReason.FINISHED, self.sim.now)
+        self.sim.finish()
 
     @rule()
     def stop_and_resume(self):
@@ -190,7 +218,7 @@ class Promises(RuleBasedStateMachine):
         if not hasattr(self, "sim"):
             return
         self.stop_and_resume()
-        self.sim.cursor.finish(StopReason.FINISHED, self.sim.now)
+        self.sim.finish()
         self.sim.run(1000)
         assert self.sim.reason is not None
         assert self.owed <= set(self.sim.keys), "lost"
@@ -269,10 +297,10 @@ def test_sweeps_run_while_a_backlog_never_ends():
 def test_the_closing_sweep_ends_though_a_writer_outpaces_it():
     sim = Simulation(page_size=2)
     sim.write(*range(10))
-    sim.cursor.finish(StopReason.FINISHED, 0)
+    sim.finish()
     for key in range(10, 100):
         if sim.reason is None:
-            sim.step()
+            sim.step(rather=POLL)
             sim.write(key)
     assert (sim.reason, sim.keys) == (StopReason.FINISHED, list(range(10)))
 
@@ -309,7 +337,32 @@ def test_what_a_server_repeats_is_delivered_once():
     sim.run(1)
     sim.write(3)
     whole = sim.answer(Query())
-    sim.cursor.next_step(sim.now)
-    sim.cursor.answer(Reply([*whole.keys] * 2, [*whole.events] * 2))
+    sim.cursor.next_step(POLL, sim.now)
+    sim.cursor.lanes[POLL].answer(Reply([*whole.keys] * 2, [*whole.events] * 2))
     sim.run(1)
     assert sim.keys == [1, 2, 3]
+
+
+def test_a_backlog_waits_for_the_floor_but_not_for_a_look_back_that_fails():
+    for fate, most in (("answered", 20), ("failed", 200)):
+        sim, remembered = Simulation(page_size=10, remembered=10), []
+        sim.write(*range(200))
+        while len(sim.keys) < 200:
+            asks_look_back = sim.due[POLL] > sim.now or sim.turn == LOOK_BACK
+            sim.step(fate if asks_look_back else "answered", POLL)
+            remembered.append(len(sim.cursor.position.seen))
+        assert (max(remembered), sim.now) == (most, 0)
+        assert (sim.cursor.position.floor is None) == (fate == "failed")
+
+
+def test_a_look_back_that_hangs_holds_up_a_resumed_poll_only_briefly():
+    sim = Simulation()
+    sim.write(10)
+    sim.run(1)
+    sim.restart()
+    sim.write(20)
+    while 20 not in sim.keys:
+        sim.step(rather=POLL)
+        if LOOK_BACK in sim.replies:
+            sim.due[LOOK_BACK] = math.inf
+    assert sim.delivered_at[20] == 1 + 2

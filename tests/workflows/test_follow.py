@@ -1,4 +1,5 @@
 import threading
+from itertools import islice
 
 import pytest
 
@@ -104,3 +105,30 @@ def test_idleness_counts_from_the_first_next(memory, clock):
     clock.advance(60)
     with pytest.raises(TimeoutError):
         next(events)
+
+
+def test_inside_with_it_is_a_plain_iterator_that_the_block_closes(memory, caplog):
+    memory.put(*range(10))
+    store = MemoryStore()
+    with follow("wf", checkpoint=store, until=lambda: True) as events:
+        parts = [stamps(islice(events, 3)) for _ in range(2)]
+        for event in events:
+            parts.append(event.timestamp)
+            break
+        parts.append(next(events).timestamp)
+    assert (parts, list(events), caplog.text) == ([[0, 1, 2], [3, 4, 5], 6, 7], [], "")
+    assert stamps(follow("wf", checkpoint=store, until=lambda: True)) == [7, 8, 9]
+
+
+@pytest.mark.parametrize("ask_again", [list, lambda events: next(events, [])])
+def test_outside_with_asking_a_loop_that_was_left_for_more_warns(memory, caplog, ask_again):
+    memory.put(*range(10))
+    events = follow("wf", until=lambda: True)
+    assert (stamps(islice(events, 3)), caplog.text) == ([0, 1, 2], "")
+    assert ask_again(events) == []
+    assert "'with'" in caplog.text
+
+
+def test_a_loop_that_ran_to_its_end_gives_no_warning(memory, caplog):
+    events = follow("wf", until=lambda: True)
+    assert (list(events), list(events), caplog.text) == ([], [], "")

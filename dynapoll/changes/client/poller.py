@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
+import attrs
+
 from dynapoll._text import quoted
 from dynapoll._times import to_micros
 from dynapoll.changes.board import Filter
@@ -14,6 +16,7 @@ from dynapoll.changes.client.veritas import VeritasSource
 from dynapoll.changes.model import Change
 from dynapoll.changes.params import parse_since
 from dynapoll.config import Config
+from dynapoll.config.parts import Pace
 from dynapoll.config.settings import parse
 from dynapoll.errors import ConfigError
 from dynapoll.polling.checkpoint import CheckpointTarget
@@ -23,15 +26,7 @@ from dynapoll.polling.poller import Poller
 DIALECTS: dict[str, type[FeedSource]] = {"dynapoll": NativeSource, "veritas": VeritasSource}
 
 _INTERVAL, _MAX_INTERVAL = 30.0, 300.0
-_SETTINGS = (
-    "interval",
-    "max_interval",
-    "max_backoff",
-    "jitter",
-    "idle_timeout",
-    "stop_on_receiver_error",
-    "stop_on_permanent_error",
-)
+_SETTINGS = tuple(attrs.fields_dict(Pace))
 
 
 class Feed:
@@ -61,7 +56,7 @@ class Feed:
         return self._source(Transport(self.url, self._key), self._filter, start)
 
 
-def feed_config(settings: Mapping[str, Any]) -> Config:
+def feed_pace(settings: Mapping[str, Any]) -> Pace:
     """From arguments alone: the settings in the environment and files are for workflows."""
     given = {name: parse(name, value, "the arguments") for name, value in settings.items()}
     if others := given.keys() - _SETTINGS:
@@ -69,7 +64,7 @@ def feed_config(settings: Mapping[str, Any]) -> Config:
     longest = given.get("max_interval") or _INTERVAL
     interval = given.setdefault("interval", min(_INTERVAL, longest))
     given.setdefault("max_interval", max(interval, _MAX_INTERVAL))
-    return Config(**given)
+    return Pace.of(Config(**given))
 
 
 class ChangesPoller(Poller[Change]):
@@ -89,7 +84,7 @@ class ChangesPoller(Poller[Change]):
     ) -> None:
         super().__init__(clock)
         self._feed = Feed(url, api_key, Filter(status, project), dialect, path)
-        self._config = feed_config(settings)
+        self._pace = feed_pace(settings)
 
     def start_polling(
         self, since: str | datetime | None = None, checkpoint: CheckpointTarget | None = None
@@ -99,7 +94,8 @@ class ChangesPoller(Poller[Change]):
         While polling, it does nothing. After a stop it carries on without repeats. A checkpoint
         that has been saved wins over ``since``.
         """
-        self._start(self._feed.url, self._feed.source(since), self._config, checkpoint)
+        with self._starting() as start:
+            self._launch(start, self._feed.url, self._feed.source(since), self._pace, checkpoint)
 
     @property
     def tasks(self) -> Mapping[str, dict[str, Any]]:

@@ -7,8 +7,9 @@ them. So a stop in the middle of a response, even a board, loses and repeats not
 
 import abc
 import json
+import marshal
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
 from typing import Any, Self, TypeVar
 
@@ -18,7 +19,7 @@ from dynapoll._times import parse_time
 from dynapoll.changes.board import Filter
 from dynapoll.changes.client.transport import Transport
 from dynapoll.changes.model import Change
-from dynapoll.polling.source import End, Page, Read, Rest, StopReason
+from dynapoll.polling.source import CaughtUp, End, Page, Read, StopReason
 
 T = TypeVar("T")
 
@@ -66,8 +67,15 @@ def expect_tasks(value: object) -> dict[str, str]:
     return tasks
 
 
+def _private_copy(change: Change) -> Change:
+    """For receivers, who may edit a change and then fail, leaving it to be saved and sent again."""
+    data, task = (marshal.loads(marshal.dumps(part)) for part in (change.data, change.task))
+    return attrs.evolve(change, data=data, task=task)
+
+
 class FeedSource(abc.ABC):
     dialect: str
+    lanes: Collection[str] = ("feed",)
 
     def __init__(self, transport: Transport, filter: Filter, since: int | None) -> None:
         self.identity: Mapping[str, str | None] = {
@@ -93,14 +101,15 @@ class FeedSource(abc.ABC):
     def tasks(self) -> Tasks:
         return Tasks(self._tasks)
 
-    def next_step(self, now: float) -> Read | Page[Change] | Rest | End:
+    def next_step(self, lane: str, now: float) -> Read | Page[Change] | CaughtUp | End:
         if self._pending or self._unsaved:
             self._unsaved = False
-            return Page(list(islice(self._pending, max(_PAGE, len(self._tasks) // _MOST_PARTS))))
+            size = max(_PAGE, len(self._tasks) // _MOST_PARTS)
+            return Page(list(map(_private_copy, islice(self._pending, size))))
         if self._caught_up:
             self._caught_up = False
             if self._finish_reason is None:
-                return Rest()
+                return CaughtUp()
             if self._read_since_finish:
                 return End(self._finish_reason)
         self._read_since_finish = True

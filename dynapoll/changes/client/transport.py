@@ -1,13 +1,15 @@
-"""One GET of the feed, and what each kind of failure means."""
+"""One GET of the feed, and what each kind of failure means.
+
+urllib3 is imported only when it is used: it imports ssl, which gevent must patch first.
+"""
 
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlencode, urlsplit
 
 import attrs
-import urllib3
 
 from dynapoll import _deadline
 from dynapoll._text import printable
@@ -15,8 +17,11 @@ from dynapoll.changes.model import DEFAULT_PATH
 from dynapoll.config import values
 from dynapoll.errors import ConfigError, SourceError
 
+if TYPE_CHECKING:
+    from urllib3 import BaseHTTPResponse
+
 UNREACHABLE = "Unreachable"
-_TIMEOUT = urllib3.Timeout(connect=5, read=30)
+_CONNECT_TIMEOUT, _READ_TIMEOUT = 5, 30
 _MAX_RETRY_AFTER = 3600.0
 _HEADER_VALUE = re.compile(r"[\x20-\x7e]{1,1024}")
 _CURES = {
@@ -35,6 +40,8 @@ class Reply:
 
 
 def feed_url(url: str, path: str | None) -> str:
+    import urllib3
+
     try:
         parts = urlsplit(values.url(url))
         urllib3.util.parse_url(parts.geturl())
@@ -56,14 +63,19 @@ class Transport:
     """The connection of one run, so that neither a hung request nor a fork's child shares it."""
 
     def __init__(self, url: str, api_key: str | None) -> None:
+        import urllib3
+
+        timeout = urllib3.Timeout(connect=_CONNECT_TIMEOUT, read=_READ_TIMEOUT)
         self.url = url
         self._key = api_key
         self._target = urlsplit(url).path or "/"
         self._pool = _deadline.enforce_on(
-            urllib3.connection_from_url(url, timeout=_TIMEOUT, retries=False)
+            urllib3.connection_from_url(url, timeout=timeout, retries=False)
         )
 
     def get(self, query: Mapping[str, str | None], tag: str | None = None) -> Reply:
+        import urllib3
+
         headers = {"Accept": "application/json", "X-API-Key": self._key, "If-None-Match": tag}
         fields = urlencode({name: value for name, value in query.items() if value is not None})
         try:
@@ -105,7 +117,7 @@ class Transport:
             code="BadReply",
         )
 
-    def _refusal(self, response: urllib3.BaseHTTPResponse) -> SourceError:
+    def _refusal(self, response: "BaseHTTPResponse") -> SourceError:
         status, said = response.status, ""
         if location := response.get_redirect_location():
             said = f": it redirects to {self._told(location)}. Use that URL, if you trust it"
@@ -118,7 +130,7 @@ class Transport:
             f"{self.url} answered {status}{said}. {cure}".rstrip(),
             code=str(status),
             permanent=status in {401, 403} and not from_proxy,
-            retry_in=_retry_after(response.headers.get("Retry-After", "")),
+            retry_after=_retry_after(response.headers.get("Retry-After", "")),
         )
 
     def _told(self, words: object) -> str:
@@ -144,6 +156,8 @@ def _message(body: bytes) -> object:
 
 
 def _retry_after(header: str) -> float | None:
+    import urllib3
+
     try:
         seconds = urllib3.Retry().parse_retry_after(header)
     except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):

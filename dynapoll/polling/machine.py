@@ -1,0 +1,281 @@
+"""A run's life, as one state machine. Pure: no threads, no I/O, and the time is handed in.
+
+The shell (``run.py``) calls ``next_step``, carries that step out, and calls again. Every change of
+phase is in this file. Invariants:
+
+- The first reason to end wins, except that a failure outranks any other.
+- Once there is a reason, no event starts, no read goes out, and the next step is ``CLOSE``.
+- A page is delivered whole, then saved, before the source is asked or told anything else.
+- A reply is taken in only while someone listens, so what nobody heard is never passed over.
+"""
+
+import enum
+from collections import deque
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from math import inf
+from typing import Any, Generic, TypeAlias
+
+import attrs
+
+from dynapoll.config.parts import Pace
+from dynapoll.errors import DynapollError, SourceError, restated
+from dynapoll.polling.lanes import Lane, Lanes, Send
+from dynapoll.polling.source import CaughtUp, E, End, Fail, Page, Read, Source, StopReason, Wait
+
+# Long enough for "start, then subscribe" on a busy machine.
+_HOLD_WARNING_AFTER = 3.0
+
+
+class Phase(enum.Enum):
+    NEW = enum.auto()
+    LOADING = enum.auto()  # Resuming from an earlier run or a checkpoint
+    READING = enum.auto()  # Sending reads, and sleeping until a reply or a lane's time comes
+    HOLDING = enum.auto()  # There is something to deliver, and nobody to deliver it to yet.
+    DELIVERING = enum.auto()
+    SAVING = enum.auto()
+    REPORTING = enum.auto()  # Telling of an error
+    CLOSED = enum.auto()
+
+
+class Do(enum.Enum):
+    """The steps that need no details."""
+
+    LOAD = enum.auto()
+    DELIVER = enum.auto()  # What ``hand_out`` gives
+    SAVE = enum.auto()
+    WARN_OF_HOLD = enum.auto()
+    CLOSE = enum.auto()
+
+
+@attrs.frozen
+class Sleep:
+    """Until this time, or until any of the machine's inputs is called."""
+
+    until: float | None
+
+
+@attrs.frozen
+class Report:
+    error: DynapollError
+
+
+Step: TypeAlias = Do | Send | Sleep | Report
+
+
+@attrs.frozen
+class Reply:
+    value: Any
+    at: datetime
+
+
+@attrs.frozen
+class Ending:
+    reason: StopReason
+    error: DynapollError | None = None
+
+
+@attrs.frozen
+class Stats:
+    """Counts for the current run, or else the last one."""
+
+    polls: int = 0
+    events: int = 0
+    late_events: int = 0
+    errors: int = 0
+    last_success: datetime | None = None
+
+
+@attrs.define
+class Counts:
+    """``Stats`` in the making. Events and errors are counted by whoever hands them over."""
+
+    polls: int = 0
+    events: int = 0
+    late_events: int = 0
+    errors: int = 0
+    last_success: datetime | None = None
+
+
+class Machine(Generic[E]):
+    def __init__(self, source: Source[E], pace: Pace, is_heard: Callable[[], bool]) -> None:
+        """``is_heard`` says whether anyone is listening for events just now."""
+        self.phase = Phase.NEW
+        self.counts = Counts()
+        self.lanes = Lanes(pace)
+        self._source = source
+        self._pace = pace
+        self._is_heard = is_heard
+        # Holds one item, set with setdefault so that the first reason wins.
+        self._ending: dict[None, Ending] = {}
+        # A new object for each call of finish(), and the last one passed on to the source.
+        self._finish_asked: object = None
+        self._finish_told: object = None
+        self._outcomes: deque[tuple[Send, Reply | SourceError]] = deque()
+        self._page: deque[E] = deque()
+        # The lane that gave the page, which is asked again before any other.
+        self._turn: Lane | None = None
+        self._last_news = 0.0
+        self._warn_at: float | None = None
+
+    # Inputs. Each is one atomic store, so any thread may call them, and so may a signal handler.
+
+    def stop(self, reason: StopReason, error: DynapollError | None = None) -> None:
+        self._ending.setdefault(None, Ending(reason, error))
+
+    def crash(self, error: DynapollError) -> None:
+        """End on a failure that trying again can't cure, whatever reason there was before."""
+        self._ending[None] = Ending(StopReason.SOURCE_ERROR, error)
+
+    def finish(self) -> None:
+        self._finish_asked = object()
+
+    def answer(self, send: Send, outcome: Reply | SourceError) -> None:
+        self._outcomes.append((send, outcome))
+
+    # Outputs.
+
+    @property
+    def ending(self) -> Ending | None:
+        return self._ending.get(None)
+
+    def hand_out(self) -> Iterator[E]:
+        """The rest of the page. An event counts as delivered when the next is asked for."""
+        page, ending, delivered = self._page, self._ending, self._source.delivered
+        while page and not ending:
+            yield page[0]
+            delivered(page.popleft())
+
+    def next_step(self, now: float) -> Step:
+        if self.phase is Phase.NEW:
+            # Even if it is stopped already: the next run may carry on from this one.
+            self.phase = Phase.LOADING
+            return Do.LOAD
+        while (step := self._advance(now)) is None:
+            pass
+        return step
+
+    # Transitions. Each gives the step to take, or None to go round again.
+
+    def _advance(self, now: float) -> Step | None:
+        # In this order, so that a receiver that came before finish() was called is seen.
+        finishing, heard = self._finish_asked is not None, self._is_heard()
+        if not heard and (finishing or self.counts.events):
+            self.stop(StopReason.NO_SUBSCRIBERS)
+        if self._ending:
+            self.phase = Phase.CLOSED
+            self._outcomes.clear()
+            return Do.CLOSE
+        match self.phase:
+            case Phase.READING:
+                return self._read(now, heard)
+            case Phase.HOLDING if not heard:
+                return self._hold(now)
+            case Phase.HOLDING if self._page:
+                self.phase = Phase.DELIVERING
+                return Do.DELIVER
+            case Phase.DELIVERING if self._page:
+                self._begin_holding(now)
+            case Phase.DELIVERING:
+                self.lanes.tell_of_news()
+                self.phase, self._last_news = Phase.SAVING, now
+                return Do.SAVE
+            case Phase.LOADING | Phase.HOLDING:
+                self.phase, self._last_news = Phase.READING, now
+            case Phase.SAVING | Phase.REPORTING:
+                self.phase = Phase.READING
+        return None
+
+    def _read(self, now: float, heard: bool) -> Step | None:
+        lanes = self.lanes
+        lanes.keep(self._source.lanes)
+        turn, self._turn = self._turn, None
+        if turn is not None and turn in lanes:
+            return self._ask(turn, now)
+        if (asked := self._finish_asked) is not self._finish_told:
+            self._source.finish(StopReason.FINISHED, now)
+            lanes.hurry(through_backoff=self._finish_told is None)
+            self._finish_told = asked
+        if (lane := lanes.soonest()).due <= now:
+            return self._ask(lane, now)
+        if (send := lanes.next_send()) is not None:
+            return send
+        if not self._outcomes:
+            return Sleep(None if lane.due == inf else lane.due)
+        if not heard and isinstance(self._outcomes[0][1], Reply):
+            self._begin_holding(now)
+            return None
+        return self._take_outcome(*self._outcomes.popleft(), now)
+
+    def _take_outcome(self, send: Send, outcome: Reply | SourceError, now: float) -> Step | None:
+        lane, read = send.lane, send.read
+        self.lanes.sent.remove(send)
+        if lane not in self.lanes:
+            return None
+        self.lanes.wake_waiting()
+        if isinstance(outcome, SourceError):
+            return self._back_off(lane, read.failed(outcome), now)
+        read.accept(outcome.value)
+        step = self._source.next_step(lane.name, now)
+        if not isinstance(step, Fail):
+            lane.failures = 0
+            self.counts.last_success = outcome.at
+            if read.is_poll and not lane.counted:
+                lane.counted = True
+                self.counts.polls += 1
+        return self._follow(lane, step, now)
+
+    def _ask(self, lane: Lane, now: float) -> Step | None:
+        step = self._source.next_step(lane.name, now)
+        if not isinstance(step, Wait):
+            self.lanes.wake_waiting()
+        return self._follow(lane, step, now)
+
+    def _follow(
+        self, lane: Lane, step: Read | Page[E] | CaughtUp | Wait | Fail | End, now: float
+    ) -> Step | None:
+        match step:
+            case Read():
+                self.lanes.read(lane, step)
+            case CaughtUp(due):
+                self._rest(lane, due, now)
+            case Wait(until):
+                self.lanes.wait(lane, until)
+            case Page(events):
+                self._page.extend(events)
+                self._turn = lane
+                self.phase = Phase.DELIVERING if events else Phase.SAVING
+                return Do.DELIVER if events else Do.SAVE
+            case Fail(error):
+                return self._back_off(lane, error, now)
+            case End(reason):
+                self.stop(reason)
+        return None
+
+    def _rest(self, lane: Lane, due: float | None, now: float) -> None:
+        idle_at = self._last_news + (self._pace.idle_timeout or inf)
+        self.lanes.rest(lane, now, due, latest=idle_at if idle_at > now else inf)
+        # Judged only after a poll that worked: an outage isn't idleness.
+        if idle_at <= now and not self.lanes.any_failing():
+            self._source.finish(StopReason.IDLE, now)
+            self.lanes.hurry(through_backoff=False)
+
+    def _back_off(self, lane: Lane, error: SourceError, now: float) -> Report:
+        lane.failures += 1
+        if error.permanent and self._pace.stop_on_permanent_error:
+            error = restated(error, attempt=lane.failures, retry_in=None)
+            self.stop(StopReason.SOURCE_ERROR, error)
+        else:
+            wait = self.lanes.back_off(lane, now, error.retry_after)
+            error = restated(error, attempt=lane.failures, retry_in=wait)
+        self.phase = Phase.REPORTING
+        return Report(error)
+
+    def _begin_holding(self, now: float) -> None:
+        self.phase, self._warn_at = Phase.HOLDING, now + _HOLD_WARNING_AFTER
+
+    def _hold(self, now: float) -> Step:
+        if self._warn_at is not None and now >= self._warn_at:
+            self._warn_at = None
+            return Do.WARN_OF_HOLD
+        return Sleep(self._warn_at)
