@@ -15,20 +15,22 @@ class Readers:
     """As many daemon threads as there have been reads at once. Only the run's thread calls this."""
 
     def __init__(self, name: str, answer: Callable[[Send, Reply | SourceError], None]) -> None:
+        self.in_flight: set[Send] = set()
         self._name = name
         self._answer = answer
         self._jobs: queue.SimpleQueue[Send | None] = queue.SimpleQueue()
         self._threads = 0
         self._dismissed = False
 
-    def send(self, send: Send, in_flight: int) -> None:
-        if self._threads < in_flight:
+    def send(self, send: Send, threads_needed: int) -> None:
+        if self._threads < threads_needed:
             try:
                 threading.Thread(target=self._serve, name=self._name, daemon=True).start()
             except RuntimeError as cause:  # No more threads to be had, for now.
                 self._answer(send, unexpected(cause))
                 return
             self._threads += 1
+        self.in_flight.add(send)
         self._jobs.put(send)
 
     def dismiss(self) -> None:
@@ -40,6 +42,7 @@ class Readers:
     def _serve(self) -> None:
         while (send := self._jobs.get()) is not None and not self._dismissed:
             self._answer(send, _outcome(send))
+            self.in_flight.remove(send)
 
 
 def _outcome(send: Send) -> Reply | SourceError:

@@ -42,8 +42,8 @@ class Run(abc.ABC, Generic[E]):
         self.closed = Latch()
         self._machine = Machine(source, pace, self._is_heard)
         self._clock = clock
-        self._doorbell = Doorbell(self._machine.lanes.sent)
         self._readers = Readers(f"dynapoll-{self.name}-reader", self._answer)
+        self._doorbell = Doorbell(self._readers.in_flight)
         self._thread = threading.Thread(
             target=self._main, name=f"dynapoll-{self.name}", daemon=True
         )

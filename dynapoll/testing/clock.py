@@ -72,9 +72,10 @@ class ManualClock:
             hung.difference_update(self._sleepers)
             busy = set[object](self._threads - {threading.current_thread()})
             for thread, (event, _) in self._sleepers.items():
+                # In this order, since a read sets the event before it leaves in_flight.
+                busy.update(getattr(event, "in_flight", ()))
                 if not event.is_set():
                     busy.discard(thread)
-                    busy.update(getattr(event, "in_flight", ()))
             if not (busy := busy - hung):
                 return
             if real_monotonic() > give_up:
