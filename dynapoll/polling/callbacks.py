@@ -9,7 +9,6 @@ from dynapoll.config.parts import Pace
 from dynapoll.errors import CheckpointError, DynapollError, ReceiverError
 from dynapoll.polling.checkpoint import Checkpoint
 from dynapoll.polling.clock import Clock
-from dynapoll.polling.machine import Phase
 from dynapoll.polling.run import Run, log_error, logger
 from dynapoll.polling.signals import PollerSignal
 from dynapoll.polling.source import E, Source, StopReason
@@ -51,11 +50,6 @@ class CallbackRun(Run[E], Generic[E]):
         self._resumed = self._saved = False
         if not any(run._is_changing_hands() for run in self._earlier):
             self._resume()
-
-    @property
-    def is_busy(self) -> bool:
-        """Whether a stop must wait for a callback or a store before the run can begin to close."""
-        return self._machine.phase not in {Phase.READING, Phase.HOLDING, Phase.CLOSED}
 
     def _is_changing_hands(self) -> bool:
         """Whether it has yet to take up its state, or has ended and has yet to let go of it."""

@@ -115,7 +115,8 @@ class Machine(Generic[E]):
         self._page: deque[E] = deque()
         # The lane that gave the page, which is asked again before any other.
         self._turn: Lane | None = None
-        self._last_news = 0.0
+        # When idleness counts from. None until the page that renews it has been saved.
+        self._last_news: float | None = None
         self._warn_at: float | None = None
 
     # Inputs. Each is one atomic store, so any thread may call them, and so may a signal handler.
@@ -178,24 +179,24 @@ class Machine(Generic[E]):
                 self._begin_holding(now)
             case Phase.DELIVERING:
                 self.lanes.tell_of_news()
-                self.phase, self._last_news = Phase.SAVING, now
+                self.phase, self._last_news = Phase.SAVING, None
                 return Do.SAVE
-            case Phase.LOADING | Phase.HOLDING:
-                self.phase, self._last_news = Phase.READING, now
-            case Phase.SAVING | Phase.REPORTING:
+            case Phase.SAVING | Phase.REPORTING if self._last_news is not None:
                 self.phase = Phase.READING
+            case _:
+                self.phase, self._last_news = Phase.READING, now
         return None
 
     def _read(self, now: float, heard: bool) -> Step | None:
         lanes = self.lanes
         lanes.keep(self._source.lanes)
-        turn, self._turn = self._turn, None
-        if turn is not None and turn in lanes:
-            return self._ask(turn, now)
         if (asked := self._finish_asked) is not self._finish_told:
             self._source.finish(StopReason.FINISHED, now)
             lanes.hurry(through_backoff=self._finish_told is None)
             self._finish_told = asked
+        turn, self._turn = self._turn, None
+        if turn is not None and turn in lanes:
+            return self._ask(turn, now)
         if (lane := lanes.soonest()).due <= now:
             return self._ask(lane, now)
         if (send := lanes.next_send()) is not None:
@@ -253,6 +254,7 @@ class Machine(Generic[E]):
         return None
 
     def _rest(self, lane: Lane, due: float | None, now: float) -> None:
+        assert self._last_news is not None
         idle_at = self._last_news + (self._pace.idle_timeout or inf)
         self.lanes.rest(lane, now, due, latest=idle_at if idle_at > now else inf)
         # Judged only after a poll that worked: an outage isn't idleness.

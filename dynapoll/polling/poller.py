@@ -176,14 +176,14 @@ class Poller(Generic[E]):
     def _starting(self) -> Iterator[_Start]:
         """Goes round the whole of ``start_polling``, so that a stop at any point of it counts."""
         start = _Start()
-        try:
-            self._starts.add(start)
-            # A signal handler that interrupts this mustn't wait for it.
-            with self._audience.no_waiting.enter():
+        # A signal handler that interrupts this mustn't wait for it.
+        with self._audience.no_waiting.enter():
+            try:
+                self._starts.add(start)
                 yield start
-        finally:
-            self._starts.discard(start)
-            start.over.set()
+            finally:
+                self._starts.discard(start)
+                start.over.set()
         if start.replaced is not None:
             self._let_close(start.replaced)
 

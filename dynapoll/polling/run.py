@@ -20,15 +20,16 @@ from dynapoll.config.parts import Pace
 from dynapoll.errors import DynapollError, SourceError
 from dynapoll.polling.clock import Clock
 from dynapoll.polling.lanes import Send
-from dynapoll.polling.machine import Do, Ending, Machine, Reply, Report, Sleep, Stats
+from dynapoll.polling.machine import Do, Ending, Machine, Phase, Reply, Report, Sleep, Stats
 from dynapoll.polling.readers import Readers, unexpected
 from dynapoll.polling.source import E, Source, StopReason
 from dynapoll.polling.sync import Doorbell, Latch
 
 logger = logging.getLogger("dynapoll")
 
-# A callback that takes longer than this doesn't hold up the process's exit.
-_EXIT_WAIT = 1.0
+# How long the process's exit waits for a callback that is running, and for the last save and
+# on_stop of a run that was asleep.
+_EXIT_WAIT_IF_BUSY, _EXIT_WAIT = 1.0, 30.0
 
 open_runs: set["Run[Any]"] = set()
 
@@ -59,6 +60,11 @@ class Run(abc.ABC, Generic[E]):
     @property
     def stats(self) -> Stats:
         return Stats(**attrs.asdict(self._machine.counts))
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a stop must wait for a callback or a store before the run can begin to close."""
+        return self._machine.phase not in {Phase.READING, Phase.HOLDING, Phase.CLOSED}
 
     def start(self) -> None:
         try:
@@ -195,10 +201,13 @@ def _abandon_runs() -> None:
 
 def _stop_at_exit() -> None:
     """Save checkpoints, and let callbacks return: one caught in a print would abort Python."""
-    runs, deadline = open_runs.copy(), real_monotonic() + _EXIT_WAIT
-    for run in runs:
+    deadlines = {
+        run: real_monotonic() + (_EXIT_WAIT_IF_BUSY if run.is_busy else _EXIT_WAIT)
+        for run in open_runs.copy()
+    }
+    for run in deadlines:
         run.stop(StopReason.STOPPED)
-    for run in runs:
+    for run, deadline in deadlines.items():
         run.wait(deadline - real_monotonic())
 
 

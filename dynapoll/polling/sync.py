@@ -43,8 +43,8 @@ class Section:
 class Doorbell(threading.Event):
     """The ``threading.Event`` that a run's thread sleeps on. Change the state first, then ring.
 
-    An event has a lock, so a ring is skipped if it interrupts its own thread in here. Nothing is
-    lost: that thread is ringing already, or it is the sleeper.
+    An event has a lock, so a ring that interrupts its own thread in here must not take it. It
+    leaves a note instead, and the ring that it interrupted rings once more.
     """
 
     def __init__(self, in_flight: Set[object]) -> None:
@@ -52,22 +52,27 @@ class Doorbell(threading.Event):
         # The reads that will each ring it. A ManualClock waits for them.
         self.in_flight = in_flight
         self._users: set[int] = set()
+        self._owed = False
 
     @property
     def has_caller(self) -> bool:
         return threading.get_ident() in self._users
 
     def ring(self) -> None:
-        if (me := threading.get_ident()) not in self._users:
+        self._owed = True
+        me = threading.get_ident()
+        while self._owed and me not in self._users:
             try:
                 self._users.add(me)
+                self._owed = False
                 self.set()
             finally:
                 self._users.discard(me)
 
     def sleep(self, clock: Clock, deadline: float | None) -> None:
+        me = threading.get_ident()
         try:
-            self._users.add(me := threading.get_ident())
+            self._users.add(me)
             clock.wait_until(self, deadline)
             self.clear()
         finally:

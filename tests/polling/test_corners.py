@@ -261,3 +261,26 @@ def test_a_signal_handler_can_stop_at_any_point_of_a_wait_or_another_stop(
         assert reasons == [StopReason.STOPPED] * point
     service.dispose()
     assert point > 3
+
+
+@pytest.mark.parametrize("interrupted", ["subscribe", "start_polling"])
+def test_a_stop_from_a_handler_is_neither_lost_nor_stuck_at_any_point_of_other_calls(
+    memory, service, clock, on_signal, interrupted
+):
+    def stop(*_):
+        # If the interrupted call has rung already, let the run go back to sleep first.
+        threading.Event().wait(0.002)
+        service.stop_polling(None)
+
+    on_signal(signal.SIGUSR1, stop)
+    on_signal(signal.SIGALRM, lambda *_: pytest.fail("The stop in the handler never returned."))
+    argument = {"subscribe": id, "start_polling": "wf"}[interrupted]
+    service.subscribe(id)
+    for point in itertools.count(1):
+        service.start_polling("wf")
+        clock.advance(0)
+        if not signal_at(point, lambda: getattr(service, interrupted)(argument)):
+            break
+        # One that came before start_polling was entered is followed by a new run.
+        assert service.is_polling() or service.wait(5) is StopReason.STOPPED
+    assert point > 3

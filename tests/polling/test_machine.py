@@ -256,3 +256,14 @@ def test_a_quiet_interval_doubles_but_wakes_for_work_that_is_due():
     driver.source._steps["lane 0"] = plan()
     driver.run(600)
     assert driver.times() == [0, 30, 90, 210, 255, 285, 585]
+
+
+def test_a_slow_save_is_not_idleness():
+    driver = Driver(idle_timeout=5)
+    driver.write(0)
+    while (step := driver.step()) is not Do.SAVE:
+        if isinstance(step, Sleep):
+            driver.answer()
+    driver.now += 60
+    driver.run(4.9)
+    assert driver.source.reason is None

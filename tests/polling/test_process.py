@@ -158,3 +158,14 @@ def test_a_loop_that_is_still_open_at_exit_is_saved(moto_table):
     assert output(script) == []
     rest = dynapoll.follow("wf", until=lambda: True, checkpoint="position")
     assert [event.timestamp for event in rest] == [2, 3]
+
+
+def test_at_exit_a_slow_on_stop_is_not_cut_off(moto_table):
+    assert output("""
+        import time
+        from dynapoll.testing import ManualClock
+        service = dynapoll.DynamoDbPollingService(clock=(clock := ManualClock()))
+        service.subscribe(id, on_stop=lambda reason: (time.sleep(1.5), print("flushed")))
+        service.start_polling("wf")
+        clock.advance(0)
+    """) == ["flushed"]

@@ -131,3 +131,19 @@ def test_a_reader_that_cannot_start_is_a_passing_error(memory, service, clock, m
         clock.advance(0)
     clock.advance(1)
     assert ([error.retry_in for error in recorder.errors], stamps(recorder.events)) == ([1], [1])
+
+
+def test_a_finish_during_the_last_page_of_a_closing_sweep_gets_a_read_of_its_own(memory, service):
+    def store_and_finish(event):
+        if event.timestamp == 1:
+            memory.put(2)
+            service.finish()
+
+    service.subscribe(store_and_finish)
+    recorder, gate = EventRecorder(service), memory.hang_next_query()
+    service.start_polling("wf")
+    gate.wait_until_reached()
+    memory.put(1)
+    service.finish(0)
+    gate.open()
+    assert (service.wait(5), stamps(recorder.events)) == (StopReason.FINISHED, [1, 2])
