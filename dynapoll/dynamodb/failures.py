@@ -142,7 +142,7 @@ def explain(cause: Exception, table: Table, operation: str, region: str | None) 
         message = f"Access denied to {where}: {said}. Grant the IAM permission dynamodb:{action}."
     elif code == INVALID and _ABOUT_KEYS.search(said):
         return wrong_keys(table, said)
-    elif code in {INVALID, "ParamValidationError"}:
+    elif code == INVALID:
         message = f"DynamoDB refused the request on {where}: {said}."
     elif code == BAD_REPLY:
         return bad_reply(table, said)

@@ -1,7 +1,7 @@
 """Making dynapoll's own calls on the shared client skip boto3's generic conversions.
 
-botocore's response parser and the resource's transformers walk every value by its schema, which
-is most of the CPU of a query. Our calls send wire values, and decode their own pages. Anyone
+botocore's validator and parser, and the resource's transformers, walk every value by its schema,
+which is most of the CPU of a query. Our calls send wire values, and decode their own pages. Anyone
 else's calls on the same resource behave as boto3 documents.
 """
 
@@ -56,6 +56,16 @@ def skip_conversions(client: "BaseClient") -> None:
         event, unique_id = f"{stage}.dynamodb", f"dynamodb-{name}"
         events.unregister(event, unique_id=unique_id)
         events.register(event, _for_others(transformer), unique_id=unique_id)
+    # With one attempt it never retries, but would still weigh up each reply.
+    events.unregister("needs-retry.dynamodb", unique_id="retry-config-dynamodb")
+    events.register_last("before-parameter-build", _for_others(_validate))
+
+
+def _validate(params: Wire, model: "OperationModel", **_: object) -> None:
+    from botocore.validate import validate_parameters
+
+    if model.input_shape is not None:
+        validate_parameters(params, model.input_shape)
 
 
 def _for_others(transformer: Callable[..., Any]) -> Callable[..., Any]:

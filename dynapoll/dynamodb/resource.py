@@ -171,6 +171,7 @@ def _client_options(connection: Connection) -> dict[str, Any]:
             max_pool_connections=connection.max_pool_connections,
             # botocore's retries sleep where no stop can reach them, and hide failures.
             retries={"mode": "standard", "total_max_attempts": 1},
+            parameter_validation=False,  # fastpath does that, for everyone else's calls.
             # HTTP_PROXY names a machine that can't reach this one's loopback.
             proxies={} if local else None,
         ),

@@ -53,6 +53,7 @@ class Send:
 class Lanes:
     def __init__(self, pace: Pace) -> None:
         self._pace = pace
+        self._names: Collection[str] = ()
         self._lanes: dict[str, Lane] = {}
         # First come, first served, so that lanes with a backlog don't starve the others.
         self._unsent: deque[Send] = deque()
@@ -63,7 +64,8 @@ class Lanes:
 
     def keep(self, names: Collection[str]) -> None:
         """Have these lanes, and no others."""
-        if list(names) != list(self._lanes):
+        if names is not self._names:
+            self._names = names
             self._lanes = {name: self._lanes.get(name) or Lane(name) for name in names}
 
     def soonest(self) -> Lane:

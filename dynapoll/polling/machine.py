@@ -152,17 +152,17 @@ class Machine(Generic[E]):
             # Even if it is stopped already: the next run may carry on from this one.
             self.phase = Phase.LOADING
             return Do.LOAD
-        while (step := self._advance(now)) is None:
+        # In this order, so that a receiver that came before finish() was called is seen.
+        finishing, heard = self._finish_asked is not None, self._is_heard()
+        if not heard and (finishing or self.counts.events):
+            self.stop(StopReason.NO_SUBSCRIBERS)
+        while (step := self._advance(now, heard)) is None:
             pass
         return step
 
     # Transitions. Each gives the step to take, or None to go round again.
 
-    def _advance(self, now: float) -> Step | None:
-        # In this order, so that a receiver that came before finish() was called is seen.
-        finishing, heard = self._finish_asked is not None, self._is_heard()
-        if not heard and (finishing or self.counts.events):
-            self.stop(StopReason.NO_SUBSCRIBERS)
+    def _advance(self, now: float, heard: bool) -> Step | None:
         if self._ending:
             self.phase = Phase.CLOSED
             self._outcomes.clear()
@@ -227,10 +227,7 @@ class Machine(Generic[E]):
         return self._follow(lane, step, now)
 
     def _ask(self, lane: Lane, now: float) -> Step | None:
-        step = self._source.next_step(lane.name, now)
-        if not isinstance(step, Wait):
-            self.lanes.wake_waiting()
-        return self._follow(lane, step, now)
+        return self._follow(lane, self._source.next_step(lane.name, now), now)
 
     def _follow(
         self, lane: Lane, step: Read | Page[E] | CaughtUp | Wait | Fail | End, now: float
@@ -245,6 +242,7 @@ class Machine(Generic[E]):
             case Page(events):
                 self._page.extend(events)
                 self._turn = lane
+                self.lanes.wake_waiting()
                 self.phase = Phase.DELIVERING if events else Phase.SAVING
                 return Do.DELIVER if events else Do.SAVE
             case Fail(error):

@@ -69,7 +69,7 @@ class CaughtUp:
 
 @attrs.frozen
 class Wait:
-    """Ask again at this time, or as soon as another lane has had a reply or taken a step."""
+    """Ask again at this time, or as soon as another lane has had a reply, a failure or a page."""
 
     until: float | None = None
 
@@ -95,7 +95,7 @@ class Source(Protocol[E]):
 
     @property
     def lanes(self) -> Collection[str]:
-        """The names of its lanes, which may come and go."""
+        """The names of its lanes. To change them, replace the collection."""
 
     def next_step(self, lane: str, now: float) -> Read | Page[E] | CaughtUp | Wait | Fail | End:
         """Asked only once the whole of the previous page has been delivered."""

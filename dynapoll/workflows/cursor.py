@@ -62,7 +62,9 @@ class Cursor:
         self._at = position or Position()
         self._rechecks = Rechecks(settings.recheck_after)
         self._resumed_unsettled = self._at.unsettled
-        self._poll_worked = self._has_looked_back = False
+        # Set by a poll that worked, so that no look-back starts during an outage.
+        self._look_back_is_due = False
+        self._has_looked_back = False
         # Re-checks and sweeps under way. Each gets a page in turn, so a long one delays no other.
         self._checks: list[Span] = []
         self._sweep: Span | None = None
@@ -122,26 +124,29 @@ class Cursor:
         more, resumed = None, bool(self._at.seen)
         while self._close_at is None:
             reply: Reply = yield Query(self._above(more))
-            more, self._poll_worked = reply.more, True
+            more, due = reply.more, self._next_look_back()
+            self._look_back_is_due = not self._has_looked_back or (
+                due is not None and due <= self._now
+            )
             if reply.keys and resumed and not self._has_looked_back:
                 # On resuming, what came late in the meantime goes before what is new.
                 yield from self._give_way(lambda: not self._has_looked_back)
                 if self._close_at is not None:
                     break
-            yield from self._take_new(reply)
+            if reply.keys:
+                yield from self._take_new(reply)
             del reply  # A page is megabytes.
             if more is not None:
                 # Or a long backlog would outrun the floor, and fill the memory with keys.
                 yield from self._give_way(self._remembers_too_much)
             elif self._close_at is None:
-                dues = (self._rechecks.next_due(), self._sweep_at)
-                yield CaughtUp(min((due for due in dues if due is not None), default=None))
+                yield CaughtUp(self._next_look_back())
         yield from self._close()
 
     def _look_back(self) -> Plan[None]:
         while self._close_at is None:
-            if self._poll_worked and not self.lanes[POLL].failing:
-                self._poll_worked = False
+            if self._look_back_is_due and not self.lanes[POLL].failing:
+                self._look_back_is_due = False
                 self._checks += self._rechecks.take_due(self._now)
                 if self._sweep_at is not None and self._sweep_at <= self._now:
                     self._start_sweep()
@@ -189,6 +194,10 @@ class Cursor:
         if unsettled is not None:
             self._rechecks.add(unsettled.after, unsettled.through, self._now)
         self._start_sweep()
+
+    def _next_look_back(self) -> float | None:
+        dues = (self._rechecks.next_due(), self._sweep_at)
+        return min((due for due in dues if due is not None), default=None)
 
     def _start_sweep(self) -> None:
         # What lies above ``high`` is the poll's to read.

@@ -2,7 +2,7 @@
 
 from dynapoll._text import quoted
 from dynapoll.config import Config
-from dynapoll.config.parts import events_table
+from dynapoll.config.parts import Table
 from dynapoll.dynamodb import codec, failures
 from dynapoll.dynamodb.codec import Wire
 from dynapoll.dynamodb.query import query_page
@@ -11,8 +11,7 @@ from dynapoll.workflows.keys import KINDS
 from dynapoll.workflows.queries import Query, Reply
 
 
-def read(config: Config, workflow_id: str, query: Query) -> Reply:
-    table = events_table(config)
+def read(table: Table, config: Config, workflow_id: str, query: Query) -> Reply:
     items, last = query_page(table, **_parameters(config, workflow_id, query))
     sort_key = config.sort_key
     try:
@@ -20,6 +19,8 @@ def read(config: Config, workflow_id: str, query: Query) -> Reply:
         more = last and codec.decode(last[sort_key])
     except KeyError:
         raise failures.wrong_keys(table, f"an item has no {quoted(sort_key)}") from None
+    if not keys:
+        return Reply(keys, (), more)
     bounds = [bound for bound in (query.after, query.through) if bound is not None]
     kinds = set(map(KINDS.get, map(type, [*keys, *bounds])))
     if len(kinds) > 1 or None in kinds:

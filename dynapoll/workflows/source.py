@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Self
 
 from dynapoll.config import Config
-from dynapoll.config.parts import LookBack
+from dynapoll.config.parts import LookBack, events_table
 from dynapoll.dynamodb import failures
 from dynapoll.errors import SourceError, restated
 from dynapoll.polling.source import CaughtUp, End, Fail, Page, Read, StopReason, Wait
@@ -30,6 +30,7 @@ class WorkflowSource:
         }
         self._config = config
         self._workflow_id = workflow_id
+        self._read = partial(reader.read, events_table(config), config, workflow_id)
         self._has_read = False
         key = check_since(since, config)
         pending = None if key is None else PendingSince(partial(fit_since, key, config=config))
@@ -40,7 +41,7 @@ class WorkflowSource:
     ) -> Read | Page[DynamoDbEvent] | CaughtUp | Wait | Fail | End:
         if not isinstance(step := self._cursor.next_step(lane, now), Query):
             return step
-        request = partial(reader.read, self._config, self._workflow_id, step)
+        request = partial(self._read, step)
         return Read(request, partial(self._answer, lane), partial(self._failed, lane), lane == POLL)
 
     def delivered(self, event: DynamoDbEvent) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import boto3
 import pytest
 from boto3.dynamodb.conditions import Key
+from botocore.exceptions import ParamValidationError
 from botocore.stub import Stubber
 
 import dynapoll
@@ -39,6 +40,8 @@ def test_the_users_own_calls_behave_as_boto3s(table):
     assert stamps(follow("wf", 10)) == [1]
     [item] = theirs.query(KeyConditionExpression=Key("workflow_id").eq("wf"))["Items"]
     assert type(item["timestamp"]) is Decimal
+    with pytest.raises(ParamValidationError, match="Limitt"):
+        theirs.scan(Limitt=1)
 
 
 def test_polling_uses_the_shared_client_even_when_it_is_stubbed():

@@ -59,13 +59,14 @@ class Simulation:
             self.cursor.lanes[lane].answer(self.replies.pop(lane))
         step = self.cursor.next_step(lane, self.now)
         self.waiting.discard(lane)
-        if had_reply or not isinstance(step, Wait):
+        if had_reply or isinstance(step, Page):
             self.due |= dict.fromkeys(self.waiting, 0)
         match step:
             case Query() if fate == "answered":
                 self.replies[lane] = self.answer(step)
             case Query():
                 self.cursor.lanes[lane].failed(throttled=fate == "throttled")
+                self.due |= dict.fromkeys(self.waiting, 0)
             case Page(events):
                 self.page, self.turn = list(events), lane
             case CaughtUp():
