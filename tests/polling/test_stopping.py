@@ -67,13 +67,18 @@ def test_a_stop_keeps_its_timeout_whatever_is_slow(memory, service, clock, slow)
 def test_a_run_that_ends_as_a_side_effect_has_closed_when_the_call_returns(
     memory, service, clock, way
 ):
-    reasons = []
-    service.on_stop.connect(lambda sender, reason: reasons.append(reason), weak=False)
+    def on_stop(sender, reason):
+        returned.wait(0.2)  # In vain, if the call is waiting for this.
+        reasons.append(reason)
+
+    reasons, returned = [], threading.Event()
+    service.on_stop.connect(on_stop)
     subscription = service.subscribe(id)
     service.start_polling("wf")
     clock.advance(0)
     service.start_polling("other") if way == "replaced" else subscription.dispose()
     assert len(reasons) == 1
+    returned.set()
 
 
 @pytest.mark.parametrize("wait", ["wait", "follow"])
