@@ -1,4 +1,4 @@
-"""``tail -f`` for DynamoDB: each new event of a workflow, none lost and none twice."""
+"""``tail -f`` for DynamoDB: each new event of a workflow or a table, none lost and none twice."""
 
 from typing import TYPE_CHECKING
 
@@ -15,11 +15,13 @@ if TYPE_CHECKING:
         ReceiverError,
         SourceError,
     )
+    from dynapoll.events import AgentSpanEvent, DynamoDbEvent, ToolCallEvent
     from dynapoll.polling.checkpoint import CheckpointStore
     from dynapoll.polling.machine import Stats
     from dynapoll.polling.poller import Subscription
     from dynapoll.polling.source import StopReason
-    from dynapoll.workflows.events import AgentSpanEvent, DynamoDbEvent, ToolCallEvent
+    from dynapoll.streams.aws_lambda import lambda_handler
+    from dynapoll.streams.poller import TablePoller, follow_table
     from dynapoll.workflows.following import follow
     from dynapoll.workflows.service import (
         DynamoDbPollingService,
@@ -40,7 +42,9 @@ else:
             "polling.poller": "Subscription",
             "polling.machine": "Stats",
             "polling.source": "StopReason",
-            "workflows.events": "AgentSpanEvent DynamoDbEvent ToolCallEvent",
+            "events": "AgentSpanEvent DynamoDbEvent ToolCallEvent",
+            "streams.aws_lambda": "lambda_handler",
+            "streams.poller": "TablePoller follow_table",
             "workflows.following": "follow",
             "workflows.service": "DynamoDbPollingService get_polling_service reset_polling_service",
             "workflows.writer": "create_table emit",
@@ -62,13 +66,16 @@ __all__ = [
     "Stats",
     "StopReason",
     "Subscription",
+    "TablePoller",
     "ToolCallEvent",
     "configure",
     "create_table",
     "emit",
     "follow",
+    "follow_table",
     "get_dynamodb_resource",
     "get_polling_service",
+    "lambda_handler",
     "load_config",
     "reset_dynamodb_resource",
     "reset_polling_service",

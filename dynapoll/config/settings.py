@@ -94,6 +94,16 @@ class Config:
             values.or_off(values.positive_seconds), "End after this long with no event."
         ),
     )
+    actions: tuple[str, ...] = attrs.field(
+        default=("insert", "modify"),
+        metadata=_takes(
+            values.actions, "Writes to deliver: insert, modify, remove, expire or all."
+        ),
+    )
+    on_gap: str = attrs.field(
+        default="stop",
+        metadata=_takes(values.on_gap, "If a stream's records are gone unread: stop or skip."),
+    )
     stop_on_receiver_error: bool = attrs.field(
         default=False, metadata=_takes(values.flag, "Stop when a receiver raises.")
     )

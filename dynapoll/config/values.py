@@ -16,6 +16,7 @@ Parser = Callable[[Any], Any]
 
 _UNITS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _DURATION = re.compile(r"([0-9.]+(?:e[+-]?[0-9]+)?) *(ms|s|min|m|h|d|)")
+_ACTIONS = ("insert", "modify", "remove", "expire")
 _OFF = {"none", "null", "off", "never"}
 # About 31 years, which is well within what a thread can be told to wait.
 _MAX_SECONDS = 1e9
@@ -151,3 +152,18 @@ def names(value: object) -> tuple[str, ...]:
         return tuple(text(item) for item in _items(value))
     except ValueError:
         raise ValueError("a list of event types, such as done,finished") from None
+
+
+def actions(value: object) -> tuple[str, ...]:
+    given = {word for item in _items(value) for word in str(item).lower().split()}
+    if given == {"all"}:
+        return _ACTIONS
+    if not given or not given <= set(_ACTIONS):
+        raise ValueError(f"'all', or one or more of {', '.join(_ACTIONS)}")
+    return tuple(action for action in _ACTIONS if action in given)
+
+
+def on_gap(value: object) -> str:
+    if (word := str(value).strip().lower()) not in {"stop", "skip"}:
+        raise ValueError("stop or skip")
+    return word

@@ -9,10 +9,10 @@ from django.db import connections
 
 from dynapoll._text import quoted
 from dynapoll.errors import DynapollError
+from dynapoll.events import DynamoDbEvent
 from dynapoll.polling.checkpoint import CheckpointStore, CheckpointTarget
 from dynapoll.terminal import exits, flags, tail
 from dynapoll.terminal.console import Console
-from dynapoll.workflows.events import DynamoDbEvent
 
 
 class WorkflowCommand(BaseCommand):

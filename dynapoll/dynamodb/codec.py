@@ -106,6 +106,11 @@ def to_base64(value: bytes) -> str:
     return b64encode(value).decode()
 
 
+def to_json_values(wire: Wire) -> Any:
+    """Encoded values as ``json.dumps`` takes them, and ``decode`` too."""
+    return json.loads(json.dumps(wire, default=to_base64))
+
+
 def encode_item(item: Mapping[str, Any]) -> Wire:
     """Raises ``InputError``, naming the attribute, for what DynamoDB can't store."""
     wire = {}

@@ -4,7 +4,7 @@ import re
 
 from dynapoll._text import printable, quoted
 from dynapoll.config.parts import Table
-from dynapoll.errors import SourceError
+from dynapoll.errors import SourceError, restated
 
 NO_TABLE = "ResourceNotFoundException"
 INVALID = "ValidationException"
@@ -34,6 +34,7 @@ BAD_SETTINGS = {
 }
 
 _NO_CREDENTIALS = {"NoCredentialsError", "PartialCredentialsError"}
+_OF_STREAMS = {"describe_stream", "get_shard_iterator", "get_records"}
 _DENIED = {"AccessDeniedException", "AccessDenied"}
 _EXPIRED = {
     "ExpiredToken",
@@ -70,6 +71,11 @@ class BadReply(Exception):
 def blames_credentials(cause: Exception) -> bool:
     """Whether other credentials might cure it. A denial shows that AWS knows these."""
     return _is_expiry(cause) or _is_rejection(cause) or _code(cause) in _NO_CREDENTIALS
+
+
+def in_a_run(error: SourceError, *, has_read: bool) -> SourceError:
+    """Credentials that worked a moment ago are being rotated: their successors will come."""
+    return restated(error, permanent=False) if has_read and error.code in REJECTED else error
 
 
 def is_answer_to(cause: Exception, operation: str) -> bool:
@@ -130,6 +136,8 @@ def explain(cause: Exception, table: Table, operation: str, region: str | None) 
             f"Can't get AWS credentials, because {step} failed ({code}): {said}. "
             "Check the profile's role, and who is trusted to assume it."
         )
+    elif code == NO_TABLE and operation in _OF_STREAMS:
+        message = f"Part of the stream of {where} can't be found just now: {said}."
     elif code == NO_TABLE:
         message = f"There is no {where}. {table.if_missing}"
     elif code in _DENIED and _ABOUT_KMS.search(str(cause)):
@@ -139,7 +147,8 @@ def explain(cause: Exception, table: Table, operation: str, region: str | None) 
         )
     elif code in _DENIED:
         action = _action(operation)
-        message = f"Access denied to {where}: {said}. Grant the IAM permission dynamodb:{action}."
+        message = f"Access denied to {where}: {said}. Grant the IAM permission dynamodb:{action}"
+        message += " on the table's ARN followed by /stream/*." if operation in _OF_STREAMS else "."
     elif code == INVALID and _ABOUT_KEYS.search(said):
         return wrong_keys(table, said)
     elif code == INVALID:
@@ -150,6 +159,11 @@ def explain(cause: Exception, table: Table, operation: str, region: str | None) 
         permanent = False
         if code in UNREACHABLE:
             message = f"Can't reach DynamoDB: {said}. Check endpoint_url, region and the network."
+        elif code in {*THROTTLED, "LimitExceededException"} and operation in _OF_STREAMS:
+            message = (
+                f"DynamoDB is throttling the stream of {where} ({code}). It allows two readers, "
+                "or one on a global table, and a Lambda mapping is one. If it lasts, stop one."
+            )
         elif code in THROTTLED:
             message = f"DynamoDB is throttling {where} ({code}). If it lasts, add capacity."
         else:

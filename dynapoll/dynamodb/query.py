@@ -14,21 +14,21 @@ Item = dict[str, Any]
 
 def query_page(table: Table, **params: Any) -> tuple[list[Item], Wire | None]:
     """One attempt at one page: its decoded items, and any key to go on from."""
-    return _page(table, call(table, "query", ConsistentRead=True, **params))
+    return page_of(table, call(table, "query", ConsistentRead=True, **params))
 
 
 def query_all(table: Table, **params: Any) -> Iterator[Item]:
     """Every item, with retries, fetching each page only when it is needed."""
     while True:
         reply = call_with_retries(table, "query", ConsistentRead=True, **params)
-        items, last = _page(table, reply)
+        items, last = page_of(table, reply)
         yield from items
         if last is None:
             return
         params["ExclusiveStartKey"] = last
 
 
-def _page(table: Table, reply: Wire) -> tuple[list[Item], Wire | None]:
+def page_of(table: Table, reply: Wire) -> tuple[list[Item], Wire | None]:
     if (items := reply.get(DECODED)) is None:
         # botocore takes any 200 for success, and a proxy's page must not pass for "nothing new".
         if not isinstance(reply.get("Items"), list):

@@ -1,33 +1,51 @@
 """One request to DynamoDB: within its deadline, with renewed credentials, and explained."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from dynapoll import _deadline
 from dynapoll.config.parts import Table
 from dynapoll.dynamodb import failures, fastpath
 from dynapoll.dynamodb.codec import Wire
-from dynapoll.dynamodb.resource import Link, connect, renew
+from dynapoll.dynamodb.resource import Link, connect, is_aws, renew, streams_client
 
 
 def call(table: Table, operation: str, **params: Any) -> Wire:
     """Make one request on the table, in wire values. Raises ``SourceError``."""
     params["TableName"] = table.name
+    return _call(table, lambda link: link.resource.meta.client, operation, params)
+
+
+def call_stream(table: Table, operation: str, **params: Any) -> Wire:
+    """The same, on the table's stream."""
+    return _call(table, partial(streams_client, table.connection), operation, params)
+
+
+def can_open_at_a_time(table: Table) -> bool:
+    """Whether ``AT_TIMESTAMP`` is worth a try. Local servers take it for something else."""
+    meta = streams_client(table.connection, connect(table.connection)).meta
+    known = "Timestamp" in meta.service_model.shape_for("GetShardIteratorInput").members
+    return known and is_aws(meta.endpoint_url)
+
+
+def _call(table: Table, client_of: Callable[[Link], Any], operation: str, params: Wire) -> Wire:
     link = connect(table.connection)
     try:
         try:
-            return _send(link, operation, params)
+            return _send(client_of(link), operation, params)
         except Exception as cause:
             if not failures.blames_credentials(cause):
                 raise
             signed = failures.is_answer_to(cause, operation)
             if (renewed := renew(table.connection, link, signed=signed)) is link:
                 raise
-        return _send(renewed, operation, params)
+        return _send(client_of(renewed), operation, params)
     except Exception as cause:
         region = link.resource.meta.client.meta.region_name
         raise failures.explain(cause, table, operation, region) from cause
 
 
-def _send(link: Link, operation: str, params: Wire) -> Wire:
+def _send(client: Any, operation: str, params: Wire) -> Wire:
     with _deadline.within(_deadline.SECONDS):
-        return fastpath.call(link.resource.meta.client, operation, params)
+        return fastpath.call(client, operation, params)

@@ -1,6 +1,7 @@
 """The module-level boto3 resource: one for each set of connection settings, made on first use."""
 
 import contextlib
+import os
 import weakref
 from typing import TYPE_CHECKING, Any, TypeAlias
 from urllib.parse import urlsplit
@@ -25,15 +26,21 @@ _CONNECT_TIMEOUT = 5
 _READ_TIMEOUT = 10
 # Where boto3 ends up looking when it finds no other credentials.
 _MACHINE_ROLES = {"iam-role", "container-role"}
+_AWS_HOSTS = (
+    *(".amazonaws.com", ".amazonaws.com.cn", ".amazonaws.eu", ".api.aws"),
+    *(".amazonwebservices.com.cn", ".amazonwebservices.eu", ".ic.gov", ".sgov.gov"),
+)
 
 
-@attrs.frozen
+@attrs.define(eq=False)
 class Link:
     """What has been built for a ``Connection``. It is replaced whole to change credentials."""
 
     resource: "Resource"
     # None where it is the user's, which this must not keep alive.
     own_session: "boto3.Session | None"
+    # Made when a table is first followed.
+    streams: Any = None
 
 
 @attrs.define
@@ -82,6 +89,38 @@ def connect(connection: Connection) -> Link:
                 except Exception as cause:
                     raise failures.explain_connecting(cause) from cause
     return slot.links[key]
+
+
+def streams_client(connection: Connection, link: Link) -> Any:
+    if link.streams is None:
+        with _slot(connection).lock:
+            if link.streams is None:
+                session = link.own_session or connection.session
+                endpoint = _streams_endpoint(session, link.resource.meta.client.meta.endpoint_url)
+                options = _client_options(attrs.evolve(connection, endpoint_url=endpoint))
+                _prepare(client := session.client("dynamodbstreams", **options))
+                link.streams = client
+    return link.streams
+
+
+def is_aws(endpoint_url: str) -> bool:
+    return (urlsplit(endpoint_url).hostname or "").endswith(_AWS_HOSTS)
+
+
+def _streams_endpoint(session: Any, of_dynamodb: str) -> str | None:
+    """Its own, if it has one; else DynamoDB's, so that a local user never reaches AWS by accident.
+
+    ``None`` leaves it to boto3, since at AWS the two services have different hosts.
+    """
+    core = session._session  # boto3 has no public way to a profile's "services" section.
+    if not core.get_config_variable("ignore_configured_endpoint_urls"):
+        services = core.full_config.get("services", {}).get(
+            core.get_scoped_config().get("services")
+        )
+        in_profile = (services or {}).get("dynamodb_streams", {}).get("endpoint_url")
+        if own := os.environ.get("AWS_ENDPOINT_URL_DYNAMODB_STREAMS") or in_profile:
+            return str(own)
+    return None if is_aws(of_dynamodb) else of_dynamodb
 
 
 def renew(connection: Connection, failed: Link, *, signed: bool) -> Link:

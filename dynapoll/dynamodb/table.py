@@ -26,6 +26,12 @@ def key_schema(partition_key: str, sort_key: str) -> list[Wire]:
     ]
 
 
+def key_names(description: Wire) -> tuple[str, str | None]:
+    """Of a table's partition key, and its sort key if it has one."""
+    names = {key["KeyType"]: key["AttributeName"] for key in description["KeySchema"]}
+    return names["HASH"], names.get("RANGE")
+
+
 def ensure_table(
     table: Table, types: dict[str, str], *, expire_by: str | None = None, **options: Any
 ) -> bool:

@@ -87,7 +87,8 @@ class CallbackRun(Run[E], Generic[E]):
                 continue
             taken = False
             failures = []
-            for receiver in signal.receivers_for(sender):
+            topic = getattr(event, "workflow_id", None) if signal.by_topic else None
+            for receiver in signal.receivers_for(sender, topic):
                 if not taken:
                     taken = True
                     counts.events += 1
@@ -96,7 +97,9 @@ class CallbackRun(Run[E], Generic[E]):
                     receiver(sender, event=event)
                 except BaseException as cause:  # Even sys.exit() spares the thread.
                     failures.append(ReceiverError(event, cause))
-            if not taken or (failures and self._blame(failures)):
+            if not taken and topic is not None and signal.by_topic:
+                counts.events += 1  # There are subscribers, and none of them wants it.
+            elif not taken or (failures and self._blame(failures)):
                 return
 
     def _blame(self, failures: list[ReceiverError]) -> bool:

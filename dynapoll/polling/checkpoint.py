@@ -2,8 +2,9 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from dynapoll._files import FileLock, parse_versioned, replace_text
 from dynapoll._text import printable, quoted
@@ -12,6 +13,10 @@ from dynapoll.polling.source import Source
 
 _FORMAT = "dynapoll-checkpoint"
 _VERSION = 1
+# What a checkpoint is of, by the name that only that kind of source has in its identity.
+_KINDS = {"workflow": "one workflow", "stream of": "a whole table", "feed": "a changes feed"}
+
+T = TypeVar("T")
 
 
 @runtime_checkable
@@ -24,6 +29,13 @@ class CheckpointStore(Protocol):
 
 
 CheckpointTarget: TypeAlias = str | os.PathLike[str] | CheckpointStore
+
+
+def expect(value: object, kind: type[T]) -> T:
+    """For reading checkpoints and replies, whose readers turn a ``TypeError`` into their own."""
+    if not isinstance(value, kind):
+        raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
+    return value
 
 
 class _File:
@@ -130,10 +142,13 @@ class Checkpoint:
         theirs, ours = document.get("of"), self._source.identity
         if not isinstance(theirs, dict):
             raise self._refusal("is damaged: it doesn't say what it belongs to")
+        if _kind(theirs) != _kind(ours):
+            raise self._refusal(f"is of {_kind(theirs)}, not of {_kind(ours)}")
         for name, value in ours.items():
             if theirs.get(name) != value:
                 raise self._refusal(
-                    f"belongs to another {name}: {quoted(theirs.get(name))}, not {quoted(value)}"
+                    f"belongs to another {name.replace('stream of', 'table')}: "
+                    f"{quoted(theirs.get(name))}, not {quoted(value)}"
                 )
         try:
             self._source.restore(document["state"])
@@ -145,3 +160,7 @@ class Checkpoint:
             f"The checkpoint {self._name} {why}. It is left as it is: "
             "use another one, or delete it to start over."
         )
+
+
+def _kind(identity: Mapping[str, object]) -> str:
+    return next((kind for name, kind in _KINDS.items() if name in identity), "something unknown")

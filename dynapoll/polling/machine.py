@@ -21,7 +21,19 @@ import attrs
 from dynapoll.config.parts import Pace
 from dynapoll.errors import DynapollError, SourceError, restated
 from dynapoll.polling.lanes import Lane, Lanes, Send
-from dynapoll.polling.source import CaughtUp, E, End, Fail, Page, Read, Source, StopReason, Wait
+from dynapoll.polling.source import (
+    CaughtUp,
+    E,
+    End,
+    Fail,
+    Notice,
+    Page,
+    Read,
+    Source,
+    SourceStep,
+    StopReason,
+    Wait,
+)
 
 # Long enough for "start, then subscribe" on a busy machine.
 _HOLD_WARNING_AFTER = 3.0
@@ -84,6 +96,7 @@ class Stats:
     late_events: int = 0
     errors: int = 0
     last_success: datetime | None = None
+    lag: float | None = None
 
 
 @attrs.define
@@ -117,6 +130,7 @@ class Machine(Generic[E]):
         self._turn: Lane | None = None
         # When idleness counts from. None until the page that renews it has been saved.
         self._last_news: float | None = None
+        self._is_idle = False
         self._warn_at: float | None = None
 
     # Inputs. Each is one atomic store, so any thread may call them, and so may a signal handler.
@@ -229,15 +243,15 @@ class Machine(Generic[E]):
     def _ask(self, lane: Lane, now: float) -> Step | None:
         return self._follow(lane, self._source.next_step(lane.name, now), now)
 
-    def _follow(
-        self, lane: Lane, step: Read | Page[E] | CaughtUp | Wait | Fail | End, now: float
-    ) -> Step | None:
+    def _follow(self, lane: Lane, step: SourceStep[E], now: float) -> Step | None:
         match step:
             case Read():
                 self.lanes.read(lane, step)
             case CaughtUp(due):
                 self._rest(lane, due, now)
-            case Wait(until):
+            case Wait(until, hurry):
+                if hurry:
+                    self.lanes.hurry(through_backoff=False)
                 self.lanes.wait(lane, until)
             case Page(events):
                 self._page.extend(events)
@@ -247,8 +261,14 @@ class Machine(Generic[E]):
                 return Do.DELIVER if events else Do.SAVE
             case Fail(error):
                 return self._back_off(lane, error, now)
-            case End(reason):
-                self.stop(reason)
+            case Notice(error):
+                self.phase, self._turn = Phase.REPORTING, lane
+                return Report(error)
+            case End(reason, cause):
+                self.stop(reason, cause)
+                if cause is not None:
+                    self.phase = Phase.REPORTING
+                    return Report(cause)
         return None
 
     def _rest(self, lane: Lane, due: float | None, now: float) -> None:
@@ -256,7 +276,8 @@ class Machine(Generic[E]):
         idle_at = self._last_news + (self._pace.idle_timeout or inf)
         self.lanes.rest(lane, now, due, latest=idle_at if idle_at > now else inf)
         # Judged only after a poll that worked: an outage isn't idleness.
-        if idle_at <= now and not self.lanes.any_failing():
+        if idle_at <= now and not (self._is_idle or self.lanes.any_failing()):
+            self._is_idle = True
             self._source.finish(StopReason.IDLE, now)
             self.lanes.hurry(through_backoff=False)
 

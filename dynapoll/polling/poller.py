@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Generic, Self
 
 import attrs
@@ -16,7 +16,7 @@ from dynapoll.polling.callbacks import Audience, CallbackRun
 from dynapoll.polling.checkpoint import Checkpoint, CheckpointTarget
 from dynapoll.polling.clock import Clock, SystemClock
 from dynapoll.polling.machine import Stats
-from dynapoll.polling.signals import PollerSignal, check_callback
+from dynapoll.polling.signals import PollerSignal, check_callback, only_of_types
 from dynapoll.polling.source import E, Source, StopReason
 from dynapoll.polling.sync import Latch, Section
 
@@ -39,14 +39,14 @@ class _Start:
 class Subscription:
     """The receivers of one ``subscribe`` call. Dropping it doesn't end them; ``dispose`` does."""
 
-    def __init__(self, links: list[tuple[blinker.Signal, Callable[..., object]]]) -> None:
-        self._links = links
+    def __init__(self, detachers: list[Callable[[], None]]) -> None:
+        self._detachers = detachers
 
     def dispose(self) -> None:
         """Disconnect them. Harmless to repeat, and doesn't wait for a callback that is running."""
-        links, self._links = self._links, []
-        for signal, receiver in links:
-            signal.disconnect(receiver)
+        detachers, self._detachers = self._detachers, []
+        for detach in detachers:
+            detach()
 
     def __enter__(self) -> Self:
         return self
@@ -56,7 +56,7 @@ class Subscription:
 
 
 class Poller(Generic[E]):
-    """What the workflow service and the feed client share. Any thread may call any method.
+    """What all pollers share. Any thread may call any method.
 
     The poller is the sender of its three signals:
 
@@ -97,28 +97,7 @@ class Poller(Generic[E]):
 
         The callbacks are held strongly. Polling stops when the last subscriber leaves.
         """
-        self._refuse_if_disposed()
-        check_callback(callback)
-        if isinstance(event_types, str):
-            event_types = [event_types]
-        wanted = None if event_types is None else frozenset(event_types)
-
-        def receive(sender: object, event: E) -> None:
-            if wanted is None or event.event_type in wanted:
-                callback(event)
-
-        links: list[tuple[blinker.Signal, Callable[..., object]]] = []
-        if on_error is not None:
-            check_callback(on_error)
-            links.append((self.on_error, lambda sender, error: on_error(error)))
-        if on_stop is not None:
-            check_callback(on_stop)
-            links.append((self.on_stop, lambda sender, reason: on_stop(reason)))
-        # Last, since it may release a held page, whose errors and ending must find their receivers.
-        links.append((self.on_event, receive))
-        for signal, receiver in links:
-            signal.connect(receiver, weak=False)
-        return Subscription(links)
+        return self._subscribe(callback, on_error, on_stop, event_types, None)
 
     def stop_polling(self, timeout: float | None = 5.0) -> bool:
         """Stop, and wait up to ``timeout`` for the run to close. Safe in a signal handler.
@@ -171,6 +150,28 @@ class Poller(Generic[E]):
 
     def __exit__(self, *exc_info: object) -> None:
         self.dispose()
+
+    def _subscribe(
+        self,
+        callback: Callable[[E], object],
+        on_error: Callable[[DynapollError], object] | None,
+        on_stop: Callable[[StopReason], object] | None,
+        event_types: str | Iterable[str] | None,
+        workflow_id: Hashable,
+    ) -> Subscription:
+        self._refuse_if_disposed()
+        for given in (callback, *(other for other in (on_error, on_stop) if other is not None)):
+            check_callback(given)
+        audience, receive, detachers = self._audience, only_of_types(callback, event_types), []
+        if on_error is not None:
+            detachers.append(audience.on_error.attach(lambda sender, error: on_error(error)))
+        if on_stop is not None:
+            detachers.append(audience.on_stop.attach(lambda sender, reason: on_stop(reason)))
+        # Last, since it may release a held page, whose errors and ending must find their receivers.
+        detachers.append(
+            audience.on_event.attach(lambda sender, event: receive(event), workflow_id)
+        )
+        return Subscription(detachers)
 
     @contextlib.contextmanager
     def _starting(self) -> Iterator[_Start]:
@@ -246,8 +247,9 @@ class Poller(Generic[E]):
 
     def _drop_receivers_if_disposed(self) -> None:
         if self._disposed and (self._run is None or self._run.announced):
-            for signal in (self.on_event, self.on_error, self.on_stop):
-                signal.receivers.clear()
+            audience = self._audience
+            for signal in (audience.on_event, audience.on_error, audience.on_stop):
+                signal.clear()
 
     def _refuse_if_disposed(self) -> None:
         if self._disposed:

@@ -59,7 +59,7 @@ class Run(abc.ABC, Generic[E]):
 
     @property
     def stats(self) -> Stats:
-        return Stats(**attrs.asdict(self._machine.counts))
+        return Stats(**attrs.asdict(self._machine.counts), lag=self.source.lag)
 
     @property
     def is_busy(self) -> bool:

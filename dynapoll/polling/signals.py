@@ -1,13 +1,16 @@
 """A blinker signal that is ordered, safe across threads, and knows when its receivers leave."""
 
 import inspect
+import itertools
 import weakref
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Callable, Generator, Hashable, Iterable
 from typing import Any, TypeVar
 
 import blinker
 
+from dynapoll._fork import ForkSafeLock
 from dynapoll._text import quoted
+from dynapoll.polling.source import E
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,6 +24,15 @@ def check_callback(callback: object) -> None:
                 "dynapoll can't await an 'async def' receiver. Use a plain function; it can hand "
                 "the event to your loop with loop.call_soon_threadsafe()."
             )
+
+
+def only_of_types(
+    callback: Callable[[E], object], event_types: str | Iterable[str] | None
+) -> Callable[[E], object]:
+    if event_types is None:
+        return callback
+    wanted = frozenset([event_types] if isinstance(event_types, str) else event_types)
+    return lambda event: callback(event) if event.event_type in wanted else None
 
 
 def _identify(receiver: object) -> Hashable:
@@ -37,8 +49,8 @@ def _nothing() -> None:
 class PollerSignal(blinker.Signal):
     """Calls its receivers in the order in which they connected.
 
-    All its state is ``receivers``: (receiver, sender) to a function that gives the receiver, or
-    ``None`` once that is collected. Each change is one dict operation, so it needs no lock.
+    ``receivers`` maps (receiver, sender) to a function that gives the receiver, or ``None`` once
+    that is collected. A receiver may want only one *topic*, and then costs the others nothing.
 
     ``on_change`` runs when a receiver comes or is collected, possibly inside the garbage
     collector. ``on_disconnect`` runs when one is taken off on purpose.
@@ -53,6 +65,13 @@ class PollerSignal(blinker.Signal):
         super().__init__(doc)
         self._on_change = on_change
         self._on_disconnect = on_disconnect
+        # The keys of ``receivers``, each with its place in the order. A change to the first is one
+        # dict operation, so it needs no lock.
+        self._for_all: dict[Any, int] = {}
+        self.by_topic: dict[Hashable, dict[Any, int]] = {}
+        # Guards adding and dropping a topic. Readers don't take it.
+        self._topics_lock = ForkSafeLock()
+        self._places = itertools.count()
 
     def connect(self, receiver: F, sender: Any = blinker.ANY, weak: bool = True) -> F:
         """Connect as blinker does. A lambda or local function needs ``weak=False`` to last."""
@@ -61,7 +80,7 @@ class PollerSignal(blinker.Signal):
 
         def collected(reference: object) -> None:
             if self.receivers.get(key) is reference:
-                self.receivers.pop(key, None)
+                self._drop(key)
                 self._on_change()
 
         if not weak:
@@ -70,28 +89,67 @@ class PollerSignal(blinker.Signal):
             self.receivers[key] = weakref.WeakMethod(receiver, collected)
         else:
             self.receivers[key] = weakref.ref(receiver, collected)
-        self._on_change()
-        self.receiver_connected.send(self, receiver=receiver, sender=sender, weak=weak)
+        self._for_all.setdefault(key, next(self._places))
+        self._announce(receiver, sender, weak)
         return receiver
 
     def disconnect(self, receiver: Callable[..., Any], sender: Any = blinker.ANY) -> None:
         identity = _identify(receiver)
         if sender is blinker.ANY:
-            keys = [key for key in self.receivers.copy() if key[0] == identity]
+            keys = [key for key in self._for_all.copy() if key[0] == identity]
         else:
             keys = [(identity, id(sender))]
-        if any([self.receivers.pop(key, None) for key in keys]):  # noqa: C419 - pop them all
-            self._on_disconnect()
-        self.receiver_disconnected.send(self, receiver=receiver, sender=sender)
+        self._take_off(receiver, sender, keys)
 
-    def receivers_for(self, sender: Any) -> Generator[Callable[..., Any], None, None]:
+    def attach(self, receiver: Callable[..., Any], topic: Hashable = None) -> Callable[[], None]:
+        """Hold a new receiver strongly. Returns what takes it off, without searching for it."""
+        key = (_identify(receiver), id(blinker.ANY))
+        self.receivers[key] = lambda: receiver
+        with self._topics_lock:
+            keys = self._for_all if topic is None else self.by_topic.setdefault(topic, {})
+            keys[key] = next(self._places)
+        self._announce(receiver, blinker.ANY, False)
+
+        def detach() -> None:
+            with self._topics_lock:
+                keys.pop(key, None)
+                if not keys and self.by_topic.get(topic) is keys:
+                    del self.by_topic[topic]
+            self._take_off(receiver, blinker.ANY, [key])
+
+        return detach
+
+    def clear(self) -> None:
+        for keys in (self.receivers, self._for_all, self.by_topic):
+            keys.clear()
+
+    def receivers_for(
+        self, sender: Any, topic: Hashable = None
+    ) -> Generator[Callable[..., Any], None, None]:
         """Each receiver is looked up as its turn comes, so one that has just left is skipped."""
         receivers, anyone = self.receivers, id(blinker.ANY)
-        for key in receivers.copy():
+        keys: Any = self._for_all.copy()
+        if topic is not None and (wanting := self.by_topic.get(topic)):
+            places = keys | wanting
+            keys = sorted(places, key=places.__getitem__) if keys else places
+        for key in keys:
             if key[1] == anyone or (key[1] == id(sender) and (key[0], anyone) not in receivers):
                 reference = receivers.get(key)
                 if reference is not None and (receiver := reference()) is not None:
                     yield receiver
 
     def has_receivers_for(self, sender: Any) -> bool:
-        return next(self.receivers_for(sender), None) is not None
+        return bool(self.by_topic) or next(self.receivers_for(sender), None) is not None
+
+    def _announce(self, receiver: Callable[..., Any], sender: Any, weak: bool) -> None:
+        self._on_change()
+        self.receiver_connected.send(self, receiver=receiver, sender=sender, weak=weak)
+
+    def _drop(self, key: Any) -> bool:
+        self._for_all.pop(key, None)
+        return self.receivers.pop(key, None) is not None
+
+    def _take_off(self, receiver: Callable[..., Any], sender: Any, keys: list[Any]) -> None:
+        if any([self._drop(key) for key in keys]):  # noqa: C419 - drop them all
+            self._on_disconnect()
+        self.receiver_disconnected.send(self, receiver=receiver, sender=sender)

@@ -9,11 +9,11 @@ and saved while a request hangs, and a reply that comes too late changes nothing
 
 import enum
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
 
 import attrs
 
-from dynapoll.errors import SourceError
+from dynapoll.errors import DynapollError, SourceError
 
 
 class StopReason(enum.Enum):
@@ -69,9 +69,13 @@ class CaughtUp:
 
 @attrs.frozen
 class Wait:
-    """Ask again at this time, or as soon as another lane has had a reply, a failure or a page."""
+    """Ask again at this time, or as soon as another lane has had a reply, a failure or a page.
+
+    ``hurry`` cuts the other lanes' intervals short, since this one is waiting for them.
+    """
 
     until: float | None = None
+    hurry: bool = False
 
 
 @attrs.frozen
@@ -82,8 +86,21 @@ class Fail:
 
 
 @attrs.frozen
+class Notice:
+    """Report this, and go on."""
+
+    error: SourceError
+
+
+@attrs.frozen
 class End:
     reason: StopReason
+    error: DynapollError | None = None
+
+
+# The steps that need no I/O.
+DECISIONS = (Page, CaughtUp, Wait, Fail, Notice, End)
+SourceStep: TypeAlias = Read | Page[E] | CaughtUp | Wait | Fail | Notice | End
 
 
 class Source(Protocol[E]):
@@ -97,7 +114,11 @@ class Source(Protocol[E]):
     def lanes(self) -> Collection[str]:
         """The names of its lanes. To change them, replace the collection."""
 
-    def next_step(self, lane: str, now: float) -> Read | Page[E] | CaughtUp | Wait | Fail | End:
+    @property
+    def lag(self) -> float | None:
+        """The seconds from the last event's write to its delivery, where the source can tell."""
+
+    def next_step(self, lane: str, now: float) -> SourceStep[E]:
         """Asked only once the whole of the previous page has been delivered."""
 
     def delivered(self, event: E) -> None:

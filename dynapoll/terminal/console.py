@@ -44,7 +44,10 @@ class Console:
         self._write(self._err, [(text, colour)])
 
     def backing_off(self, error: DynapollError) -> None:
-        self.note(f"{error} Trying again in {getattr(error, 'retry_in', 0):.4g} s.", "yellow")
+        wait = getattr(error, "retry_in", None)
+        self.note(
+            str(error) if wait is None else f"{error} Trying again in {wait:.4g} s.", "yellow"
+        )
 
     def _write(self, stream: Stream, cells: Iterable[Cell]) -> None:
         parts = (

@@ -2,7 +2,7 @@
 
 from dynapoll.dynamodb.failures import BAD_SETTINGS
 from dynapoll.errors import CheckpointSaveError, DynapollError, FollowTimeoutError, SourceError
-from dynapoll.workflows.keys import WRONG_SINCE
+from dynapoll.events.since import WRONG_SINCE
 
 OK = 0
 WORKFLOW_FAILED = 1

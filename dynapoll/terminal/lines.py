@@ -14,8 +14,8 @@ from dynapoll._times import parse_time, to_datetime
 from dynapoll.changes import model
 from dynapoll.config import Config
 from dynapoll.dynamodb.write import TOKEN
+from dynapoll.events import DynamoDbEvent, ToolCallEvent
 from dynapoll.terminal.console import Cell
-from dynapoll.workflows.events import DynamoDbEvent, ToolCallEvent
 
 # Plumbing that says nothing to a reader. --json has it all.
 _UNSHOWN = {TOKEN, "ttl", "trace_id", "event_id"}

@@ -9,6 +9,7 @@ from dynapoll._text import printable
 from dynapoll.config import Config
 from dynapoll.config.parts import Pace
 from dynapoll.dynamodb.failures import UNREACHABLE
+from dynapoll.events import DynamoDbEvent
 from dynapoll.polling.checkpoint import CheckpointTarget
 from dynapoll.polling.follower import Follower, LoopOptions
 from dynapoll.polling.source import StopReason
@@ -17,7 +18,6 @@ from dynapoll.terminal.console import Console
 from dynapoll.terminal.lines import duration, event_line, moment
 from dynapoll.terminal.signals import drain
 from dynapoll.terminal.timeline import Timeline
-from dynapoll.workflows.events import DynamoDbEvent
 from dynapoll.workflows.keys import KeyOrTime
 from dynapoll.workflows.source import WorkflowSource
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import attrs
 
+from dynapoll.events import AgentSpanEvent, DynamoDbEvent, ToolCallEvent
 from dynapoll.terminal.console import Cell
 from dynapoll.terminal.lines import call_name, duration, fit, moment, reported_seconds
-from dynapoll.workflows.events import AgentSpanEvent, DynamoDbEvent, ToolCallEvent
 
 # A screenful, and enough marks to pair its rows, however long the workflow ran.
 _MOST_ROWS = 40

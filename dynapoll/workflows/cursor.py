@@ -22,10 +22,11 @@ import attrs
 
 from dynapoll.config.parts import LookBack
 from dynapoll.errors import SourceError
+from dynapoll.events import DynamoDbEvent, Key
+from dynapoll.polling.plans import Plan, PlanLane
 from dynapoll.polling.source import CaughtUp, End, Fail, Page, StopReason, Wait
-from dynapoll.workflows.events import DynamoDbEvent, Key
 from dynapoll.workflows.position import Position
-from dynapoll.workflows.queries import HIGHEST, Plan, Query, QueryLane, Reply, Step
+from dynapoll.workflows.queries import HIGHEST, Query, Reply
 from dynapoll.workflows.rechecks import Rechecks, Span
 
 POLL, LOOK_BACK = "poll", "look-back"
@@ -56,7 +57,7 @@ class Cursor:
         since: PendingSince | None = None,
     ) -> None:
         self.since = since
-        self.lanes = {POLL: QueryLane(self._poll()), LOOK_BACK: QueryLane(self._look_back())}
+        self.lanes = {POLL: PlanLane(self._poll()), LOOK_BACK: PlanLane(self._look_back())}
         self._settings = settings
         self._error_types = error_types
         self._at = position or Position()
@@ -86,13 +87,15 @@ class Cursor:
         )
         return at
 
-    def next_step(self, lane: str, now: float) -> Step:
+    def next_step(self, lane: str, now: float) -> Any:
         if self._closing_lane not in {None, lane}:
             return Wait()
         self._now = now
         step = self.lanes[lane].next_step()
         if self._close_at is not None:
             self._closing_lane = lane
+        if isinstance(step, Query) and (limit := self.lanes[lane].limit):
+            return attrs.evolve(step, limit=limit)
         return step
 
     def delivered(self, event: DynamoDbEvent) -> None:

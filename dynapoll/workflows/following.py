@@ -6,10 +6,10 @@ from typing import Any
 from dynapoll.config import Config
 from dynapoll.config.loader import resolve
 from dynapoll.config.parts import Pace
+from dynapoll.events import DynamoDbEvent
 from dynapoll.polling.checkpoint import CheckpointTarget
 from dynapoll.polling.clock import Clock
 from dynapoll.polling.follower import Follower, LoopOptions
-from dynapoll.workflows.events import DynamoDbEvent
 from dynapoll.workflows.keys import Since
 from dynapoll.workflows.source import WorkflowSource
 

@@ -11,11 +11,10 @@ from dynapoll._times import format_time, parse_time, to_micros
 from dynapoll.config import Config
 from dynapoll.dynamodb import codec
 from dynapoll.errors import InputError, SourceError
-from dynapoll.workflows.events import Key
+from dynapoll.events import Key
+from dynapoll.events.since import WRONG_SINCE
 
 Since: TypeAlias = Key | float | datetime | None
-
-WRONG_SINCE = "WrongSince"
 
 KINDS = {int: "number", Decimal: "number", str: "text", bytes: "binary"}
 _MAX_KEY_BYTES = 1024

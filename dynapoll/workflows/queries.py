@@ -1,16 +1,11 @@
-"""The cursor's queries, and seeing each one through to its reply. Pure."""
+"""The cursor's queries, and their replies."""
 
-from collections.abc import Generator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import attrs
 
-from dynapoll.polling.source import CaughtUp, End, Fail, Page, Wait
-from dynapoll.workflows.events import DynamoDbEvent, Key
-
-# A full page of small events has about this many. A throttled lane asks for a quarter as many each
-# time, and for a quarter more after each reply, so most of its tries work.
-_FULL_PAGE = 2048
+from dynapoll.events import DynamoDbEvent, Key
 
 
 @attrs.frozen
@@ -37,38 +32,3 @@ class Reply:
 
 
 HIGHEST = Query(keys_only=True, highest=True)
-
-T = TypeVar("T")
-Step: TypeAlias = Query | Page[DynamoDbEvent] | CaughtUp | Wait | Fail | End
-# It yields steps, and a Query is answered with a Reply.
-Plan: TypeAlias = Generator[Step, Any, T]
-
-
-class QueryLane:
-    """Steps through a plan. A query is repeated until it is answered, so plans see no failure."""
-
-    def __init__(self, plan: Plan[None]) -> None:
-        self.failing = False
-        self._plan = plan
-        self._unanswered: Query | None = None
-        self._reply: Reply | None = None
-        self._limit = _FULL_PAGE
-
-    def next_step(self) -> Step:
-        if self._unanswered is None:
-            reply, self._reply = self._reply, None
-            if not isinstance(step := self._plan.send(reply), Query):
-                return step
-            self._unanswered = step
-        if self._limit < _FULL_PAGE:
-            return attrs.evolve(self._unanswered, limit=self._limit)
-        return self._unanswered
-
-    def answer(self, reply: Reply) -> None:
-        self._unanswered, self._reply, self.failing = None, reply, False
-        self._limit = min(self._limit + self._limit // 4 + 1, _FULL_PAGE)
-
-    def failed(self, *, throttled: bool) -> None:
-        self.failing = True
-        if throttled:
-            self._limit = max(self._limit // 4, 1)

@@ -6,7 +6,7 @@ from dynapoll.config.parts import Table
 from dynapoll.dynamodb import codec, failures
 from dynapoll.dynamodb.codec import Wire
 from dynapoll.dynamodb.query import query_page
-from dynapoll.workflows.events import make_event
+from dynapoll.events import make_event
 from dynapoll.workflows.keys import KINDS
 from dynapoll.workflows.queries import Query, Reply
 

@@ -6,10 +6,10 @@ from dynapoll._fork import ForkSafeLock
 from dynapoll.config import Config, load_config
 from dynapoll.config.loader import resolve
 from dynapoll.config.parts import Pace
+from dynapoll.events import DynamoDbEvent
 from dynapoll.polling.checkpoint import CheckpointTarget
 from dynapoll.polling.clock import Clock
 from dynapoll.polling.poller import Poller
-from dynapoll.workflows.events import DynamoDbEvent
 from dynapoll.workflows.keys import Since
 from dynapoll.workflows.source import WorkflowSource
 

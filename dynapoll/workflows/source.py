@@ -7,18 +7,19 @@ from typing import Any, Self
 from dynapoll.config import Config
 from dynapoll.config.parts import LookBack, events_table
 from dynapoll.dynamodb import failures
-from dynapoll.errors import SourceError, restated
-from dynapoll.polling.source import CaughtUp, End, Fail, Page, Read, StopReason, Wait
+from dynapoll.errors import SourceError
+from dynapoll.events import DynamoDbEvent, check_workflow_id
+from dynapoll.polling.source import DECISIONS, Read, SourceStep, StopReason
 from dynapoll.workflows import reader, state
 from dynapoll.workflows.cursor import LOOK_BACK, POLL, Cursor, PendingSince
-from dynapoll.workflows.events import DynamoDbEvent, check_workflow_id
 from dynapoll.workflows.keys import check_since, fit_since
 from dynapoll.workflows.position import Position
-from dynapoll.workflows.queries import Query, Reply
+from dynapoll.workflows.queries import Reply
 
 
 class WorkflowSource:
     lanes: Collection[str] = (POLL, LOOK_BACK)
+    lag = None
 
     def __init__(self, config: Config, workflow_id: str, since: object = None) -> None:
         check_workflow_id(workflow_id)
@@ -36,10 +37,8 @@ class WorkflowSource:
         pending = None if key is None else PendingSince(partial(fit_since, key, config=config))
         self._start_at(Position(), pending)
 
-    def next_step(
-        self, lane: str, now: float
-    ) -> Read | Page[DynamoDbEvent] | CaughtUp | Wait | Fail | End:
-        if not isinstance(step := self._cursor.next_step(lane, now), Query):
+    def next_step(self, lane: str, now: float) -> SourceStep[DynamoDbEvent]:
+        if isinstance(step := self._cursor.next_step(lane, now), DECISIONS):
             return step
         request = partial(self._read, step)
         return Read(request, partial(self._answer, lane), partial(self._failed, lane), lane == POLL)
@@ -72,7 +71,4 @@ class WorkflowSource:
 
     def _failed(self, lane: str, error: SourceError) -> SourceError:
         self._cursor.lanes[lane].failed(throttled=error.code in failures.THROTTLED)
-        # Credentials that worked a moment ago are being rotated: their successors will come.
-        if self._has_read and error.code in failures.REJECTED:
-            return restated(error, permanent=False)
-        return error
+        return failures.in_a_run(error, has_read=self._has_read)

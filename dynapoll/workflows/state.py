@@ -1,6 +1,5 @@
 """A cursor's position as the ``state`` of a checkpoint, and back. Pure."""
 
-import json
 from base64 import b64decode
 from collections.abc import Callable
 from operator import lt
@@ -8,8 +7,8 @@ from typing import Any
 
 from dynapoll.config import Config
 from dynapoll.dynamodb import codec
+from dynapoll.events import make_event
 from dynapoll.polling.source import StopReason
-from dynapoll.workflows.events import make_event
 from dynapoll.workflows.keys import kind_of
 from dynapoll.workflows.position import Position
 from dynapoll.workflows.rechecks import Span
@@ -40,12 +39,7 @@ def dump(position: Position) -> dict[str, Any]:
         "unsettled": span and [_dump_key(span.after), _dump_key(span.through)],
         # Kept whole, since the item may expire, or the floor pass it, before the run resumes.
         "held": [
-            {
-                "item": json.loads(
-                    json.dumps(codec.encode_item(event.data), default=codec.to_base64)
-                ),
-                "late": event.late,
-            }
+            {"item": codec.to_json_values(codec.encode_item(event.data)), "late": event.late}
             for event in position.held.values()
         ],
         "outcome": position.outcome and position.outcome.value,

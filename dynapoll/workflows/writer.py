@@ -14,7 +14,7 @@ from dynapoll.dynamodb import codec, failures
 from dynapoll.dynamodb.table import ensure_table
 from dynapoll.dynamodb.write import TOKEN, new_token, put_new
 from dynapoll.errors import InputError, SourceError, TooLargeError
-from dynapoll.workflows.events import DynamoDbEvent, check_workflow_id, make_event
+from dynapoll.events import DynamoDbEvent, check_workflow_id, make_event
 
 _TTL = "ttl"
 _MAX_ITEM_BYTES = 400 * 1024

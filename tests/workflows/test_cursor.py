@@ -9,10 +9,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from dynapoll import Config, StopReason
 from dynapoll.config.parts import LookBack
+from dynapoll.events import make_event
 from dynapoll.polling.source import CaughtUp, End, Page, Wait
 from dynapoll.workflows import state
 from dynapoll.workflows.cursor import LOOK_BACK, POLL, Cursor
-from dynapoll.workflows.events import make_event
 from dynapoll.workflows.queries import Query, Reply
 
 HOUR = 3_600_000

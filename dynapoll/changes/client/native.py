@@ -9,9 +9,10 @@ import attrs
 
 from dynapoll._times import format_time, now_micros, parse_time
 from dynapoll.changes.board import OFF_THE_BOARD, Place, merge
-from dynapoll.changes.client.source import FeedSource, expect, expect_time
+from dynapoll.changes.client.source import FeedSource, expect_time
 from dynapoll.changes.model import TYPES, Change
 from dynapoll.changes.params import MOST_AHEAD
+from dynapoll.polling.checkpoint import expect
 from dynapoll.polling.source import Read
 
 logger = logging.getLogger("dynapoll")

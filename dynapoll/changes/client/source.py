@@ -11,7 +11,7 @@ import marshal
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from itertools import islice
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import attrs
 
@@ -19,9 +19,8 @@ from dynapoll._times import parse_time
 from dynapoll.changes.board import Filter
 from dynapoll.changes.client.transport import Transport
 from dynapoll.changes.model import Change
+from dynapoll.polling.checkpoint import expect
 from dynapoll.polling.source import CaughtUp, End, Page, Read, StopReason
-
-T = TypeVar("T")
 
 # A large board is saved in parts. Each save writes the whole cache, so there are only so many.
 _PAGE = 1000
@@ -48,13 +47,6 @@ class Tasks(Mapping[str, dict[str, Any]]):
         return repr(dict(self))
 
 
-def expect(value: object, kind: type[T]) -> T:
-    """For reading replies and checkpoints, whose readers turn a ``TypeError`` into their own."""
-    if not isinstance(value, kind):
-        raise TypeError(f"expected {kind.__name__}, found {type(value).__name__}")
-    return value
-
-
 def expect_time(value: object) -> str:
     parse_time(text := expect(value, str))
     return text
@@ -76,6 +68,7 @@ def _private_copy(change: Change) -> Change:
 class FeedSource(abc.ABC):
     dialect: str
     lanes: Collection[str] = ("feed",)
+    lag = None
 
     def __init__(self, transport: Transport, filter: Filter, since: int | None) -> None:
         self.identity: Mapping[str, str | None] = {

@@ -15,7 +15,7 @@ import attrs
 from dynapoll._times import format_time, parse_time
 from dynapoll.changes import model
 from dynapoll.changes.board import OFF_THE_BOARD, Filter, Place, merge
-from dynapoll.changes.client.source import FeedSource, expect, expect_tasks, expect_time
+from dynapoll.changes.client.source import FeedSource, expect_tasks, expect_time
 from dynapoll.changes.client.transport import Transport
 from dynapoll.changes.client.veritas_activity import (
     Activity,
@@ -24,6 +24,7 @@ from dynapoll.changes.client.veritas_activity import (
     read_activity,
 )
 from dynapoll.changes.model import Change
+from dynapoll.polling.checkpoint import expect
 from dynapoll.polling.source import Read
 
 logger = logging.getLogger("dynapoll")

@@ -6,7 +6,7 @@ import attrs
 
 from dynapoll._times import parse_time
 from dynapoll.changes import model
-from dynapoll.changes.client.source import expect
+from dynapoll.polling.checkpoint import expect
 
 _PLAIN_TYPES = {
     "task_created": model.CREATED,

@@ -1,6 +1,7 @@
-"""A workflow's events, as receivers get them."""
+"""The events of a workflow or a table, as receivers get them."""
 
 import json
+from datetime import datetime
 from decimal import Decimal
 from typing import Any, TypeAlias, TypeVar
 
@@ -23,21 +24,25 @@ class DynamoDbEvent:
 
     ``timestamp`` is its sort key, exactly as stored. ``event_type`` is ``None`` if the item has
     none that is text. ``data`` is the whole item. ``late`` says that it was found behind an event
-    with a higher key.
+    with a higher key. The last four members are for a whole table's events, and otherwise ``None``.
     """
 
-    workflow_id: str
-    # An int on most tables; Any spares their users a check before each sum.
+    # Text and an int on most tables; Any spares their users a check before each use.
+    workflow_id: Any
     timestamp: Any
     event_type: str | None
     data: dict[str, Any] = attrs.field(hash=False)
     late: bool = False
     is_terminal: bool = False
+    action: str | None = None
+    previous: dict[str, Any] | None = attrs.field(default=None, hash=False)
+    written_at: datetime | None = None
+    record_id: str | None = None
 
     @property
     def key(self) -> str:
-        stamp = self.timestamp
-        return f"{self.workflow_id}:{to_base64(stamp) if isinstance(stamp, bytes) else stamp}"
+        parts = (part for part in (self.workflow_id, self.timestamp) if part is not None)
+        return ":".join(to_base64(part) if isinstance(part, bytes) else str(part) for part in parts)
 
     def to_json(self) -> str:
         """The item on one line, with every digit. Sets become sorted lists, and binary Base64."""
@@ -128,6 +133,26 @@ def make_event(config: Config, workflow_id: str, item: dict[str, Any], late: boo
     terminal = kind in config.complete_types or kind in config.error_types
     cls = _CLASSES.get(kind, DynamoDbEvent)
     return cls(workflow_id, item[config.sort_key], kind, item, late, terminal)
+
+
+def make_table_event(
+    config: Config,
+    keys: tuple[str, str | None],
+    item: dict[str, Any],
+    action: str,
+    previous: dict[str, Any] | None,
+    written_at: datetime | None,
+    record_id: str,
+) -> DynamoDbEvent:
+    # Not by way of make_event, since a call for each event shows in a backlog's CPU.
+    if not isinstance(kind := item.get(config.type_attribute), str):
+        kind = None
+    terminal = kind in config.complete_types or kind in config.error_types
+    partition, sort = item[keys[0]], keys[1] and item[keys[1]]
+    cls = _CLASSES.get(kind, DynamoDbEvent)
+    return cls(
+        partition, sort, kind, item, False, terminal, action, previous, written_at, record_id
+    )
 
 
 def check_workflow_id(workflow_id: object) -> None:

@@ -1,0 +1,1 @@
+"""A whole table, read through its DynamoDB stream."""

@@ -1,0 +1,113 @@
+"""How far a table has been delivered, and where a new run of it starts. Pure."""
+
+import contextlib
+import math
+from datetime import datetime, timedelta
+from typing import TypeAlias
+
+import attrs
+
+from dynapoll._text import quoted
+from dynapoll._times import format_time, parse_time, to_micros
+from dynapoll.errors import InputError, SourceError
+from dynapoll.events.since import WRONG_SINCE, age_of
+from dynapoll.streams.lineage import Lineage
+from dynapoll.streams.requests import ItemKey, TableFacts
+
+Since: TypeAlias = str | datetime | timedelta | None
+
+RETENTION = 24 * 3600
+# Where to answer for records from, when they are wanted from the very oldest. Those are being
+# trimmed all the time, which is no gap.
+SAFE_REACH = RETENTION - 3600
+# For a record's stamp that trails the server's Date, and the like.
+SLACK = 5
+
+
+@attrs.define
+class Backfill:
+    after: ItemKey | None = None
+    # The items that the stream has delivered, which the scan then leaves out.
+    streamed: set[ItemKey] = attrs.Factory(set)
+    # Those of them that were written just before the start. Only these few are saved.
+    early: set[ItemKey] = attrs.Factory(set)
+
+
+@attrs.define
+class Position:
+    """All that must outlive a run."""
+
+    stream: str
+    # Older records are dropped.
+    since: float | None
+    lineage: Lineage
+    backfill: Backfill | None = None
+
+
+@attrs.frozen
+class Start:
+    """Where the caller asked to start. With nothing set, that is now."""
+
+    time: float | None = None
+    age: float | None = None
+    oldest: bool = False
+    backfill: bool = False
+
+    @classmethod
+    def of(cls, since: object, backfill: object) -> "Start":
+        if not isinstance(backfill, bool):
+            raise InputError(f"backfill must be True or False, not {quoted(backfill)}.")
+        if since is None:
+            return cls(backfill=backfill)
+        if backfill:
+            raise InputError(
+                "A backfill delivers every item, so it takes no since. Give one of them."
+            )
+        if isinstance(since, datetime):
+            return cls(time=to_micros(since) / 1e6)
+        if (age := age_of(since)) is not None:
+            return cls(age=age)
+        if isinstance(since, str) and since.strip().lower() == "oldest":
+            return cls(oldest=True)
+        if isinstance(since, str) and not since.strip().isdecimal():
+            with contextlib.suppress(ValueError, OverflowError):
+                return cls(time=parse_time(since) / 1e6)
+        raise InputError(
+            f"For a whole table, since must be an ISO 8601 time, an age such as 5m, or 'oldest', "
+            f"not {quoted(since)}."
+        )
+
+    def position(self, table: TableFacts) -> Position:
+        """Raises ``SourceError`` if the stream can't give what was asked for."""
+        assert table.stream is not None
+        if self.oldest:
+            return Position(table.stream, None, Lineage(table.date - SAFE_REACH))
+        called_at = table.date - table.elapsed
+        if self.time is None and self.age is None:
+            since = called_at - SLACK
+        else:
+            since = called_at - (self.age or 0) if self.time is None else self.time
+            _check_reach(since, table)
+        since = math.floor(since)
+        return Position(table.stream, since, Lineage(since), Backfill() if self.backfill else None)
+
+
+def spelt(time: float) -> str:
+    return format_time(round(time * 1e6), "seconds")
+
+
+def _check_reach(since: float, table: TableFacts) -> None:
+    reach = max(table.date - RETENTION, table.stream_added or 0)
+    if since > table.date + SLACK:
+        problem = (
+            f"in the future: it is {spelt(table.date)} at DynamoDB. Check this machine's clock "
+            "and the time zone; a time without one is read as UTC"
+        )
+    elif since < reach:
+        problem = (
+            f"before the stream's reach, which goes back to {spelt(reach)}. Use since='oldest' for "
+            "all that it has, or backfill=True (--backfill) for every stored item"
+        )
+    else:
+        return
+    raise SourceError(f"since is {problem}.", code=WRONG_SINCE, permanent=True)

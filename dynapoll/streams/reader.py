@@ -1,0 +1,148 @@
+"""Carrying out one of the table cursor's requests on DynamoDB."""
+
+import contextlib
+from email.utils import parsedate_to_datetime
+
+from dynapoll._monotonic import real_monotonic
+from dynapoll._times import now_micros, parse_time, to_micros
+from dynapoll.config import Config
+from dynapoll.config.parts import events_table
+from dynapoll.dynamodb import codec, failures
+from dynapoll.dynamodb.codec import Wire
+from dynapoll.dynamodb.fastpath import UNPARSED
+from dynapoll.dynamodb.query import page_of
+from dynapoll.dynamodb.request import call, call_stream, can_open_at_a_time
+from dynapoll.dynamodb.table import key_names
+from dynapoll.errors import SourceError
+from dynapoll.streams import records, requests
+from dynapoll.streams.requests import Reply, Request
+
+# A page ends at 1,000 records or 1 MB. One of half that suggests that more are waiting.
+_LARGE_COUNT, _LARGE_BYTES = 500, 500_000
+# A stream whose label is this close to its table's making came with the table.
+_SAME_MOMENT = 2
+
+
+class Reader:
+    def __init__(self, config: Config, called_at: float | None = None) -> None:
+        self.called_at = real_monotonic() if called_at is None else called_at
+        self._config = config
+        self._table = events_table(config)
+
+    def read(self, request: Request, limit: int | None) -> Reply:
+        try:
+            match request:
+                case requests.GetRecords():
+                    return self._get_records(request)
+                case requests.OpenShard():
+                    return self._open(request)
+                case requests.ListShards():
+                    return self._list(request)
+                case requests.Scan():
+                    return self._scan(request, limit)
+                case requests.DescribeTable():
+                    return self._describe()
+        except SourceError as error:
+            of_stream = not isinstance(request, requests.Scan | requests.DescribeTable)
+            if of_stream and error.code in {requests.EXPIRED, requests.TRIMMED, requests.NOT_FOUND}:
+                return requests.Refusal(_date(getattr(error.__cause__, "response", {})), error)
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError) as cause:
+            raise failures.bad_reply(self._table, "a field is missing or malformed") from cause
+
+    def _describe(self) -> requests.TableFacts:
+        reply = call(self._table, "describe_table")
+        table = reply["Table"]
+        setup = table.get("StreamSpecification") or {}
+        added = None
+        with contextlib.suppress(KeyError, ValueError):
+            label = parse_time(table["LatestStreamLabel"]) / 1e6
+            if label - table["CreationDateTime"].timestamp() > _SAME_MOMENT:
+                added = label
+        return requests.TableFacts(
+            _date(reply),
+            table["TableArn"],
+            key_names(table),
+            table.get("LatestStreamArn") if setup.get("StreamEnabled") else None,
+            setup.get("StreamViewType") not in {"KEYS_ONLY", "OLD_IMAGE"},
+            added,
+            real_monotonic() - self.called_at,
+        )
+
+    def _list(self, request: requests.ListShards) -> Reply:
+        start = {"ExclusiveStartShardId": request.after} if request.after else {}
+        reply = call_stream(self._table, "describe_stream", StreamArn=request.stream, **start)
+        stream = reply["StreamDescription"]
+        # Some local servers answer for the table's present stream, whichever was asked for.
+        if not request.stream.endswith(stream.get("StreamLabel") or ""):
+            error = failures.bad_reply(self._table, "it describes another stream")
+            return requests.Refusal(_date(reply), error)
+        shards = [
+            requests.ListedShard(
+                shard["ShardId"],
+                shard.get("ParentShardId") or None,
+                bool(shard.get("SequenceNumberRange", {}).get("EndingSequenceNumber")),
+            )
+            for shard in stream.get("Shards", ())
+        ]
+        turned_off, more = stream["StreamStatus"] == "DISABLED", stream.get("LastEvaluatedShardId")
+        return requests.Listing(_date(reply), shards, turned_off, more or None)
+
+    def _open(self, request: requests.OpenShard) -> requests.Opened:
+        def open_at(kind: str, **where: object) -> requests.Opened:
+            shard = {"StreamArn": request.stream, "ShardId": request.shard}
+            reply = call_stream(
+                self._table, "get_shard_iterator", **shard, ShardIteratorType=kind, **where
+            )
+            return requests.Opened(_date(reply), reply["ShardIterator"])
+
+        if request.after is not None:
+            return open_at("AFTER_SEQUENCE_NUMBER", SequenceNumber=request.after)
+        if request.since is not None and can_open_at_a_time(self._table):
+            try:
+                return open_at("AT_TIMESTAMP", Timestamp=request.since)
+            except SourceError as error:
+                if error.code != failures.INVALID:
+                    raise
+        # Never LATEST, which loses what is written between two iterators.
+        return open_at("TRIM_HORIZON")
+
+    def _get_records(self, request: requests.GetRecords) -> requests.Records:
+        reply = call_stream(self._table, "get_records", ShardIterator=request.iterator)
+        page, size = reply[UNPARSED]
+        config, keys, actions = self._config, request.keys, self._config.actions
+        after, since = int(request.after or -1), request.since or 0
+        events, places, place = [], [], None
+        # A reply with no Records is a bad one. It mustn't pass for the end of the shard.
+        for record in page["Records"]:
+            write = record["dynamodb"]
+            place = write["SequenceNumber"], write["ApproximateCreationDateTime"]
+            is_new = place[1] >= since and int(place[0]) > after
+            if is_new and (action := records.action_of(record)) in actions:
+                events.append(records.record_event(record, action, config, keys))
+                places.append(place)
+        is_large = len(page["Records"]) >= _LARGE_COUNT or size >= _LARGE_BYTES
+        iterator = page.get("NextShardIterator") or None
+        return requests.Records(_date(reply), events, places, place, iterator, is_large)
+
+    def _scan(self, request: requests.Scan, limit: int | None) -> requests.Items:
+        params: Wire = {"Limit": limit} if limit else {}
+        if request.after is not None:
+            key = zip(request.keys, request.after, strict=True)
+            params["ExclusiveStartKey"] = {name: codec.encode(part) for name, part in key if name}
+        reply = call(self._table, "scan", ConsistentRead=True, **params)
+        items, last = page_of(self._table, reply)
+        events = [records.backfill_event(item, self._config, request.keys) for item in items]
+        if last is None:
+            return requests.Items(_date(reply), events, None)
+        partition, sort = (name and codec.decode(last[name]) for name in request.keys)
+        return requests.Items(_date(reply), events, (partition, sort))
+
+
+def _date(reply: Wire) -> float:
+    """The server's time. A mock may give none, and then it shares this machine's clock."""
+    try:
+        header = reply["ResponseMetadata"]["HTTPHeaders"]["date"]
+        return to_micros(parsedate_to_datetime(header)) / 1e6
+    except (KeyError, ValueError):
+        return now_micros() // 10**6

@@ -1,0 +1,96 @@
+"""A table as a source for the engine: the cursor decides, and the reader fetches."""
+
+import logging
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any, Self
+
+from dynapoll._monotonic import real_monotonic
+from dynapoll._text import quoted
+from dynapoll.config import Config
+from dynapoll.dynamodb import failures
+from dynapoll.errors import SourceError
+from dynapoll.events import DynamoDbEvent
+from dynapoll.polling.source import DECISIONS, Read, SourceStep, StopReason
+from dynapoll.streams import state
+from dynapoll.streams.cursor import TableCursor
+from dynapoll.streams.position import Position, Start
+from dynapoll.streams.reader import Reader
+from dynapoll.streams.requests import GetRecords, Reply, Request, TableFacts
+
+logger = logging.getLogger("dynapoll")
+
+
+class TableSource:
+    def __init__(self, config: Config, since: object = None, backfill: bool = False) -> None:
+        """Without ``since``, it starts from the moment of this call."""
+        self.identity: Mapping[str, str | None] = {"stream of": config.table_name}
+        self.lag: float | None = None
+        self._config = config
+        self._reader = Reader(config)
+        self._has_read = self._has_warned = False
+        # What to add to real_monotonic() for the server's time.
+        self._server_offset = 0.0
+        self._start_at(Start.of(since, backfill), None)
+
+    @property
+    def lanes(self) -> Collection[str]:
+        return self._cursor.lanes
+
+    def next_step(self, lane: str, now: float) -> SourceStep[DynamoDbEvent]:
+        plan = self._cursor.lanes[lane]
+        if isinstance(step := self._cursor.next_step(lane, now), DECISIONS):
+            return step
+
+        def accept(dated: tuple[Reply, float]) -> None:
+            reply, self._server_offset = dated
+            self._has_read = True
+            self._warn_of_keys_only(reply)
+            plan.answer(reply)
+
+        def failed(error: SourceError) -> SourceError:
+            plan.failed(throttled=error.code in failures.THROTTLED)
+            return failures.in_a_run(error, has_read=self._has_read)
+
+        request = partial(self._read, step, plan.limit)
+        return Read(request, accept, failed, is_poll=isinstance(step, GetRecords))
+
+    def delivered(self, event: DynamoDbEvent) -> None:
+        self._cursor.on_delivered(event)
+        if event.written_at is not None:
+            self.lag = max(real_monotonic() + self._server_offset - event.written_at.timestamp(), 0)
+
+    def finish(self, reason: StopReason, now: float) -> None:
+        self._cursor.finish(reason)
+
+    def snapshot(self) -> dict[str, Any] | None:
+        return None if (position := self._cursor.position) is None else state.dump(position)
+
+    def restore(self, stored: dict[str, Any]) -> None:
+        self._start_at(Start(), state.load(stored))
+
+    def carry_on(self, previous: Self) -> None:
+        """Unless this run was told where to start, and the last had got nowhere or to a gap."""
+        theirs, is_told = previous._cursor, self._cursor.start != Start()
+        if theirs.position is not None and not (theirs.is_stuck and is_told):
+            self._start_at(Start(), theirs.position)
+        elif not (theirs.is_stuck or is_told):
+            self._reader = Reader(self._config, previous._reader.called_at)
+            self._start_at(theirs.start, None)
+
+    def _start_at(self, start: Start, position: Position | None) -> None:
+        config = self._config
+        self._cursor = TableCursor(config.table_name, start, config.on_gap == "skip", position)
+
+    def _read(self, request: Request, limit: int | None) -> tuple[Reply, float]:
+        reply = self._reader.read(request, limit)
+        return reply, reply.date - real_monotonic()
+
+    def _warn_of_keys_only(self, reply: Reply) -> None:
+        if isinstance(reply, TableFacts) and not (reply.has_new_images or self._has_warned):
+            self._has_warned = True
+            logger.warning(
+                "The stream of %s has no new images, so events have only their keys. For whole "
+                "items, replace it with a stream of NEW_AND_OLD_IMAGES.",
+                quoted(self._config.table_name),
+            )
