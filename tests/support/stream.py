@@ -1,0 +1,388 @@
+"""One table and its stream, as DynamoDB's wire protocol shows them. No I/O and no threads.
+
+No server that runs locally rolls a shard over or trims one, so this does. It behaves well until a
+test sets one of the attributes that ``Simulator.__init__`` lists, or calls one of its methods.
+"""
+
+import bisect
+import collections
+import json
+import math
+import time
+import zlib
+from email.utils import formatdate
+from operator import attrgetter
+
+import attrs
+
+from dynapoll.dynamodb.codec import encode_item
+
+HOUR, DAY = 3600, 86_400
+ITERATOR_LIFE = 900
+PAGE_BYTES = 1 << 20
+_HASHES = 1 << 32
+_sequence = attrgetter("sequence")
+
+
+class Refusal(Exception):
+    """Its one argument is DynamoDB's code for the error."""
+
+
+@attrs.frozen
+class Record:
+    sequence: int
+    time: float
+    text: str
+
+
+@attrs.define(eq=False)
+class Shard:
+    id: str
+    parent: str | None
+    hashes: range  # Of the items whose writes it takes
+    start: int
+    records: list[Record] = attrs.Factory(list)
+    end: int | None = None
+    closed_at: float = math.inf
+    trimmed_through: int = 0
+    listed: bool = True
+    looks_open: bool = False  # In listings, although it has closed
+
+
+@attrs.define
+class Stream:
+    arn: str
+    view: str
+    created_at: float
+    shards: dict[str, Shard] = attrs.Factory(dict)
+    turned_off_at: float = math.inf
+
+
+class Simulator:
+    def __init__(
+        self,
+        clock=time.time,
+        *,
+        shards=1,
+        view="NEW_AND_OLD_IMAGES",
+        keys=(("workflow_id", "S"), ("timestamp", "N")),
+    ):
+        """``clock`` gives seconds since 1970. With ``view=None`` the table has no stream."""
+        self.clock = clock
+        self.skew = 0  # Seconds that the server is ahead of ``clock``
+        self.lag = 0  # Seconds from a write until its record can be read
+        self.retention = DAY  # DynamoDB may keep records for longer.
+        self.page_size = self.scan_size = 1000
+        self.listing_size = 100
+        self.empty_pages = 0  # Before each page that has records
+        self.ends_with_records = True  # Otherwise a shard's last page is an empty one.
+        self.at_timestamp = False  # Whether that type of iterator is known
+        self.left_out = set()  # Ids of shards, each missing from the next listing only
+        self.failures = collections.defaultdict(list)  # By operation, its next calls' error codes
+        self.calls = collections.Counter()  # By operation
+
+        self.name, self.keys = "workflow-events", dict(keys)
+        self.stream, self._streams = None, {}
+        # By place, which is the hash of an item's key and then the key. Scans go in that order.
+        self._items, self._places = {}, []
+        self._last_write = None, None  # Its place, and the item that a stale scan sees there
+        # Soon a digit longer, so that comparing them as text goes wrong.
+        self._sequence = 10**21 - 60
+        if view:
+            self.turn_on(view, shards)
+
+    def now(self):
+        return self.clock() + self.skew
+
+    # Writes. Each returns its record's sequence number, or None if it has no record.
+
+    def put(self, item):
+        return self._write(wire := encode_item(item), json.dumps(wire))
+
+    def remove(self, key, *, expired=False):
+        return self._write(encode_item(key), None, expired)
+
+    # The stream's life.
+
+    @property
+    def open_shards(self):
+        return [shard for shard in self.stream.shards.values() if shard.end is None]
+
+    def roll_over(self, shard=None, *, children=1, late=0):
+        """Close a shard, and return its children. The last ``late`` of them aren't listed yet."""
+        shard = shard or self.open_shards[0]
+        self._close(shard)
+        born = self._open(shard.id, shard.hashes, children)
+        for child in born[children - late :]:
+            child.listed = False
+        return born
+
+    def settle(self):
+        """Make listings tell the truth."""
+        self.left_out.clear()
+        for stream in self._streams.values():
+            for shard in stream.shards.values():
+                shard.listed, shard.looks_open = True, False
+
+    def turn_off(self):
+        for shard in self.open_shards:
+            self._close(shard)
+        self.stream.turned_off_at = min(self.stream.turned_off_at, self.now())
+
+    def turn_on(self, view="NEW_AND_OLD_IMAGES", shards=1):
+        """Start a new stream, in place of any other."""
+        if self.stream:
+            self.turn_off()
+        label = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(self.now()))
+        arn = f"{self._table_arn}/stream/{label}.{len(self._streams):03}"
+        self.stream = self._streams[arn] = Stream(arn, view, self.now())
+        self._open(None, range(_HASHES), shards)
+
+    # The wire.
+
+    def answer(self, operation, body):
+        """The status, headers and body of the reply to a request."""
+        self.calls[operation] += 1
+        try:
+            if self.failures[operation]:
+                raise Refusal(self.failures[operation].pop(0))
+            status, text = 200, self._OPERATIONS[operation](self, json.loads(body))
+        except Refusal as code:
+            error = {"__type": f"com.amazonaws.dynamodb.v20120810#{code}", "message": "Refused"}
+            status, text = 400, json.dumps(error)
+        reply = text.encode()
+        headers = {
+            "Content-Type": "application/x-amz-json-1.0",
+            "Date": formatdate(self.now(), usegmt=True),
+            "x-amz-crc32": str(zlib.crc32(reply)),
+        }
+        return status, headers, reply
+
+    def _describe_table(self, request):
+        self._check_table(request)
+        table = {
+            "TableName": self.name,
+            "TableArn": self._table_arn,
+            "TableStatus": "ACTIVE",
+            "KeySchema": self._key_schema,
+            "AttributeDefinitions": [
+                {"AttributeName": name, "AttributeType": kind} for name, kind in self.keys.items()
+            ],
+        }
+        if stream := self.stream:
+            table["LatestStreamArn"] = stream.arn
+            table["LatestStreamLabel"] = stream.arn.rpartition("/")[2]
+            if stream.turned_off_at == math.inf:
+                table["StreamSpecification"] = {
+                    "StreamEnabled": True,
+                    "StreamViewType": stream.view,
+                }
+        return json.dumps({"Table": table})
+
+    def _scan(self, request):
+        self._check_table(request)
+        after = request.get("ExclusiveStartKey")
+        start = bisect.bisect_right(self._places, self._place(after)) if after else 0
+        limit = min(request.get("Limit", math.inf), self.scan_size)
+        places = self._places[start : start + limit]
+        stale = {} if request.get("ConsistentRead") else dict([self._last_write])
+        items = _one_page(stale.get(place, self._items[place]) or "" for place in places)
+        reply = {"Count": len(items), "ScannedCount": len(items)}
+        # A full page carries a key even if nothing follows it.
+        if len(items) == limit or len(items) < len(places):
+            reply["LastEvaluatedKey"] = json.loads(places[len(items) - 1][1])
+        return _with_list(reply, "Items", filter(None, items))
+
+    def _describe_stream(self, request):
+        stream = self._find_stream(request["StreamArn"])
+        after = request.get("ExclusiveStartShardId", "")
+        shards = [
+            shard
+            for shard in stream.shards.values()
+            if shard.id > after and shard.listed and not self._is_gone(shard.closed_at)
+        ]
+        page = shards[: min(request.get("Limit", 100), self.listing_size)]
+        description = {
+            "StreamArn": stream.arn,
+            "StreamLabel": stream.arn.rpartition("/")[2],
+            "StreamStatus": "ENABLED" if stream.turned_off_at == math.inf else "DISABLED",
+            "StreamViewType": stream.view,
+            "CreationRequestDateTime": stream.created_at,
+            "TableName": self.name,
+            "KeySchema": self._key_schema,
+            "Shards": [_listed(shard) for shard in page if shard.id not in self.left_out],
+        }
+        self.left_out -= {shard.id for shard in page}
+        if len(page) < len(shards):
+            description["LastEvaluatedShardId"] = page[-1].id
+        return json.dumps({"StreamDescription": description})
+
+    def _get_shard_iterator(self, request):
+        arn, kind = request["StreamArn"], request["ShardIteratorType"]
+        shard = self._find_shard(arn, request["ShardId"])
+        if kind == "TRIM_HORIZON":
+            after = shard.trimmed_through
+        elif kind == "LATEST":
+            after = self._sequence
+        elif kind == "AT_TIMESTAMP" and self.at_timestamp:
+            older = [r.sequence for r in shard.records if int(r.time) < request["Timestamp"]]
+            after = max(older, default=shard.trimmed_through)
+        elif kind in {"AT_SEQUENCE_NUMBER", "AFTER_SEQUENCE_NUMBER"}:
+            sequence = int(request["SequenceNumber"])
+            if not shard.start <= sequence <= (shard.end or self._sequence):
+                raise Refusal("ValidationException")
+            if sequence <= shard.trimmed_through:  # Even if no later record was trimmed.
+                raise Refusal("TrimmedDataAccessException")
+            after = sequence - (kind == "AT_SEQUENCE_NUMBER")
+        else:
+            raise Refusal("ValidationException")
+        return json.dumps({"ShardIterator": self._iterator(arn, shard, after)})
+
+    def _get_records(self, request):
+        arn, shard_id, after, empties, issued_at = json.loads(request["ShardIterator"])
+        if self.now() - issued_at > ITERATOR_LIFE:
+            raise Refusal("ExpiredIteratorException")
+        shard = self._find_shard(arn, shard_id)
+        if after < shard.trimmed_through:
+            raise Refusal("TrimmedDataAccessException")
+        start = bisect.bisect_right(shard.records, after, key=_sequence)
+        records = shard.records[start : start + min(request.get("Limit", 1000), self.page_size)]
+        readable = self.now() - self.lag
+        texts = _one_page(record.text for record in records if record.time <= readable)
+        if texts and empties < self.empty_pages:
+            texts, empties = [], empties + 1
+        elif texts:
+            after, empties = records[len(texts) - 1].sequence, 0
+        drained = shard.end is not None and start + len(texts) == len(shard.records)
+        reply = {}
+        if not drained or (texts and not self.ends_with_records):
+            reply["NextShardIterator"] = self._iterator(arn, shard, after, empties)
+        return _with_list(reply, "Records", texts)
+
+    _OPERATIONS = {  # noqa: RUF012
+        "DescribeTable": _describe_table,
+        "Scan": _scan,
+        "DescribeStream": _describe_stream,
+        "GetShardIterator": _get_shard_iterator,
+        "GetRecords": _get_records,
+    }
+
+    # What the above share.
+
+    @property
+    def _table_arn(self):
+        return f"arn:aws:dynamodb:us-east-1:123456789012:table/{self.name}"
+
+    @property
+    def _key_schema(self):
+        roles = zip(self.keys, ["HASH", "RANGE"], strict=False)
+        return [{"AttributeName": name, "KeyType": role} for name, role in roles]
+
+    def _place(self, wire):
+        # The sort key first, since a record's keys come in no promised order.
+        key = json.dumps({name: wire[name] for name in reversed(self.keys)})
+        return zlib.crc32(key.encode()), key
+
+    def _write(self, wire, new, expired=False):
+        place = self._place(wire)
+        if (old := self._items.get(place)) == new:
+            return None
+        self._last_write = place, old
+        if new is None:
+            del self._items[place], self._places[bisect.bisect_left(self._places, place)]
+        else:
+            self._items[place] = new
+            if old is None:
+                bisect.insort(self._places, place)
+        if not self.stream or self.stream.turned_off_at < math.inf:
+            return None
+        return self._record(place, old, new, expired)
+
+    def _record(self, place, old, new, expired):
+        sequence, now, view = self._next_sequence(), self.now(), self.stream.view
+        change = [
+            f'"ApproximateCreationDateTime": {int(now)}',
+            f'"Keys": {place[1]}',
+            *([f'"NewImage": {new}'] if new and "NEW" in view else []),
+            *([f'"OldImage": {old}'] if old and "OLD" in view else []),
+            f'"SequenceNumber": "{sequence}"',
+            f'"SizeBytes": {len(new or old)}',
+            f'"StreamViewType": "{view}"',
+        ]
+        head = {
+            "eventID": f"{sequence:032x}",
+            "eventName": "REMOVE" if new is None else "MODIFY" if old else "INSERT",
+            "eventVersion": "1.1",
+            "eventSource": "aws:dynamodb",
+            "awsRegion": "us-east-1",
+        }
+        if expired:
+            head["userIdentity"] = {"PrincipalId": "dynamodb.amazonaws.com", "Type": "Service"}
+        text = f'{json.dumps(head)[:-1]}, "dynamodb": {{{", ".join(change)}}}}}'
+        [shard] = [shard for shard in self.open_shards if place[0] in shard.hashes]
+        shard.records.append(Record(sequence, now, text))
+        return sequence
+
+    def _next_sequence(self):
+        self._sequence += 7
+        return self._sequence
+
+    def _open(self, parent, hashes, count):
+        born = []
+        for number in range(count):
+            start = self._next_sequence()
+            part = hashes[len(hashes) * number // count : len(hashes) * (number + 1) // count]
+            born.append(Shard(f"shardId-{start:024}-0a1b2c3d", parent, part, start))
+        self.stream.shards.update({shard.id: shard for shard in born})
+        return born
+
+    def _close(self, shard):
+        shard.end, shard.closed_at = self._next_sequence(), self.now()
+
+    def _iterator(self, arn, shard, after, empties=0):
+        return json.dumps([arn, shard.id, after, empties, self.now()])
+
+    def _is_gone(self, since):
+        return since < self.now() - self.retention
+
+    def _check_table(self, request):
+        if request["TableName"] != self.name:
+            raise Refusal("ResourceNotFoundException")
+
+    def _find_stream(self, arn):
+        if arn not in self._streams or self._is_gone(self._streams[arn].turned_off_at):
+            raise Refusal("ResourceNotFoundException")
+        return self._streams[arn]
+
+    def _find_shard(self, arn, shard_id):
+        """The shard, trimmed."""
+        shard = self._find_stream(arn).shards.get(shard_id)
+        if shard is None or self._is_gone(shard.closed_at):
+            raise Refusal("ResourceNotFoundException")
+        if old := bisect.bisect_left(shard.records, True, key=lambda r: not self._is_gone(r.time)):
+            shard.trimmed_through = shard.records[old - 1].sequence
+            del shard.records[:old]
+        return shard
+
+
+def _listed(shard):
+    numbers = {"StartingSequenceNumber": str(shard.start)}
+    if shard.end is not None and not shard.looks_open:
+        numbers["EndingSequenceNumber"] = str(shard.end)
+    parent = {"ParentShardId": shard.parent} if shard.parent else {}
+    return {"ShardId": shard.id, "SequenceNumberRange": numbers, **parent}
+
+
+def _one_page(texts):
+    page, size = [], 0
+    for text in texts:
+        if (size := size + len(text)) > PAGE_BYTES and page:
+            break
+        page.append(text)
+    return page
+
+
+def _with_list(reply, name, texts):
+    """JSON for a reply, with a member whose elements are JSON already."""
+    rest = "".join(f", {json.dumps(key)}: {json.dumps(value)}" for key, value in reply.items())
+    return f'{{"{name}": [{", ".join(texts)}]{rest}}}'

@@ -1,0 +1,66 @@
+"""Two ways to reach a ``Simulator``: through a boto3 session's hook, and on loopback."""
+
+import contextlib
+import functools
+import io
+import threading
+
+import boto3
+from botocore.awsrequest import AWSResponse
+from urllib3 import HTTPResponse
+
+import dynapoll
+from tests.support import http
+
+# Guards every simulator. Hold it to change one while a poller may be reading.
+lock = threading.RLock()
+_hooked = None
+
+
+def hook(simulator):
+    """Have dynapoll's requests answered by this simulator, with no socket. Returns it."""
+    global _hooked
+    _hooked = simulator
+    # Nothing listens there: the session's hook answers first.
+    dynapoll.configure(session=_session(), endpoint_url="http://127.0.0.1:1")
+    return simulator
+
+
+@functools.cache
+def _session():
+    session = boto3.Session("fake", "fake", region_name="us-east-1")
+    session.events.register("before-send", _answer)
+    return session
+
+
+def _answer(request, event_name, **_):
+    with lock:
+        status, headers, body = _hooked.answer(event_name.rpartition(".")[2], request.body)
+    raw = HTTPResponse(io.BytesIO(body), preload_content=False)
+    return AWSResponse(request.url, status, headers, raw)
+
+
+class _KeptAlive(http.Exchange):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    send_response = http.Exchange.send_response_only  # The other adds this machine's Date.
+
+    def handle(self):
+        with contextlib.suppress(ConnectionError):
+            super().handle()
+
+
+@contextlib.contextmanager
+def on_loopback(simulator, before_reply=lambda: None):
+    """Serve it with keep-alive, and give the URL."""
+
+    def answer(exchange):
+        server.requests.clear()
+        with lock:
+            status, headers, body = simulator.answer(exchange.operation, exchange.body)
+        before_reply()
+        exchange.reply(status, body, headers)
+
+    with http.serving(answer) as server:
+        server.RequestHandlerClass = _KeptAlive
+        yield server.url
