@@ -98,6 +98,16 @@ def dynalite():
         yield url
 
 
+@pytest.fixture(scope="session")
+def ministack(tmp_path_factory):
+    need(
+        servers.find_ministack(),
+        "ministack: python3 -m venv .ci/.venv && .ci/.venv/bin/pip install -r .ci/requirements.txt",
+    )
+    with servers.ministack(tmp_path_factory.mktemp("ministack")) as url:
+        yield url
+
+
 @pytest.fixture
 def redis():
     need(shutil.which("redis-server"), "redis-server")

@@ -1,5 +1,6 @@
 """The commands that run on embedded DynamoDB."""
 
+import contextlib
 import shlex
 import sys
 from typing import Any
@@ -21,16 +22,31 @@ _TABLE_FLAGS = [flag for flag in flags.TABLE if flag not in flags.CONNECTION]
 
 
 @click.command()
+@click.option("--all", "whole_table", is_flag=True, help="Run three, and follow the whole table.")
 @takes(flags.JSON)
-def demo(json: bool) -> int:
+def demo(whole_table: bool, json: bool) -> int:
     """Watch a sample workflow live. Needs no AWS account and no network."""
     console = Console(sys.stdout, sys.stderr, json=json)
-    with EmbeddedDynamoDB() as server:
+    with EmbeddedDynamoDB() as server, contextlib.ExitStack() as running:
         config = Config(**server.settings)  # None of the user's settings: nothing can go astray.
         create_table(config)
-        console.note("Four agents write to embedded DynamoDB, and dynapoll follows them.")
-        with SampleWorkflow(config) as workflow:
-            return show(Request(workflow_id=workflow.id, config=config, timeout=60), console)
+        if whole_table:
+            console.note(
+                "Three workflows write to embedded DynamoDB, and dynapoll follows the table."
+            )
+            samples = [running.enter_context(SampleWorkflow(config, n)) for n in range(3)]
+            request = Request(
+                workflow_id=None,
+                config=config,
+                since="oldest",
+                timeout=60,
+                until=lambda: all(sample.has_ended for sample in samples),
+            )
+        else:
+            console.note("Four agents write to embedded DynamoDB, and dynapoll follows them.")
+            sample = running.enter_context(SampleWorkflow(config))
+            request = Request(workflow_id=sample.id, config=config, timeout=60)
+        return show(request, console)
 
 
 @click.command()
@@ -52,6 +68,7 @@ def local(port: int, **options: Any) -> int:
             "AWS_ENDPOINT_URL_DYNAMODB": server.endpoint_url,
             "AWS_DEFAULT_REGION": REGION,
             **FAKE_CREDENTIALS,
+            "AWS_ENDPOINT_URL_DYNAMODB_STREAMS": server.endpoint_url,
         }
 
         def serve() -> None:

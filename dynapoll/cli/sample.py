@@ -22,12 +22,17 @@ class _Cancelled(Exception):
 class SampleWorkflow:
     """Writes from the start of a ``with`` block, and has stopped by its end."""
 
-    id = "ticket-4127"
-
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, place: int = 0) -> None:
+        """Of several, each starts a little after the one in the ``place`` before."""
+        self.id = f"ticket-{4127 + place}"
+        self._delay = place * 0.7
         self._config = config
         self._cancelled = threading.Event()
         self._director = self._thread(self._direct)
+
+    @property
+    def has_ended(self) -> bool:
+        return not self._director.is_alive()
 
     def __enter__(self) -> Self:
         self._director.start()
@@ -38,6 +43,7 @@ class SampleWorkflow:
         self._director.join()
 
     def _direct(self) -> None:
+        self._work(self._delay)
         with self._agent("triage", "Routes the ticket"):
             self._call("triage", "crm.lookup_user", 0.6)
         specialists = [self._thread(self._billing), self._thread(self._technical)]

@@ -15,14 +15,15 @@ from dynapoll.workflows import writer
 
 
 @click.command()
+@click.option("--stream", is_flag=True, help="If the table exists, turn on its stream.")
 @takes(*flags.TABLE)
-def init(**options: Any) -> None:
-    """Create the events table. Harmless to repeat."""
+def init(stream: bool, **options: Any) -> None:
+    """Create the events table, with a stream. Harmless to repeat."""
     config = load_config(**flags.settings_from(options))
-    if writer.create_table(config):
+    if writer.create_table(config, stream=stream):
         click.echo(f"Created the table {config.table_name}.")
     else:
-        click.echo(f"The table {config.table_name} already exists.")
+        click.echo(f"The table {config.table_name} already exists.{' Its stream is on.' * stream}")
 
 
 @click.command()
@@ -42,13 +43,15 @@ def emit(workflow: str, event_type: str, fields: tuple[str, ...], **options: Any
 
 
 @click.command()
-@click.argument("workflow")
-@takes(*flags.SHOWING, *flags.FOLLOWING)
-def tail(workflow: str, **options: Any) -> int:
-    """Follow a workflow until it ends.
+@click.argument("workflow", required=False)
+@takes(*flags.FOR_TAIL)
+def tail(workflow: str | None, **options: Any) -> int:
+    """Follow a workflow until it ends or, with --all, the whole table.
 
     Exit status: 0 complete, 1 the workflow failed, 2 usage or settings, 3 can't read, 124 timed
     out, 130 interrupted.
     """
     console = Console(sys.stdout, sys.stderr, json=options["json"])
-    return show(flags.request_from(workflow, options), console, options["type"])
+    return show(
+        flags.tail_request_from(workflow, options), console, options["type"], options["envelope"]
+    )

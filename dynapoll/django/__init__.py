@@ -4,6 +4,6 @@ from dynapoll._extras import require
 
 require("django", "dynapoll.django")
 
-from dynapoll.django.command import PollingCommand  # noqa: E402
+from dynapoll.django.command import PollingCommand, TableCommand  # noqa: E402
 
-__all__ = ["PollingCommand"]
+__all__ = ["PollingCommand", "TableCommand"]

@@ -1,4 +1,4 @@
-"""Base classes for management commands that follow a workflow."""
+"""Base classes for management commands that follow a workflow or a table."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,14 +15,13 @@ from dynapoll.terminal import exits, flags, tail
 from dynapoll.terminal.console import Console
 
 
-class WorkflowCommand(BaseCommand):
-    """Takes a workflow id and ``tail``'s flags, and ends with ``tail``'s exit statuses."""
+class FollowingCommand(BaseCommand):
+    """Takes some of ``tail``'s flags, and ends with its exit statuses."""
 
-    _flags: Sequence[flags.Flag] = flags.FOLLOWING
+    _flags: Sequence[flags.Flag]
 
     def add_arguments(self, parser: CommandParser) -> None:
         """Call ``super().add_arguments(parser)`` if you add your own."""
-        parser.add_argument("workflow_id", help="The workflow to follow.")
         for flag in self._flags:
             action = "append" if flag.repeats else "store" if flag.metavar else "store_true"
             shape: dict[str, Any] = {"metavar": flag.metavar} if flag.metavar else {}
@@ -39,7 +38,7 @@ class WorkflowCommand(BaseCommand):
             colour=not options.get("no_color"),
         )
         try:
-            request = flags.request_from(options["workflow_id"], ours)
+            request = self._request_for(options.get("workflow_id"), ours)
             status = self._follow(request, console, ours)
         except DynapollError as error:
             raise CommandError(str(error), returncode=exits.status_for(error)) from error
@@ -48,13 +47,14 @@ class WorkflowCommand(BaseCommand):
         if status != exits.OK:
             raise CommandError("Interrupted.", returncode=status)
 
+    def _request_for(self, workflow_id: str | None, options: dict[str, Any]) -> tail.Request:
+        return flags.request_from(workflow_id, options)
+
     def _follow(self, request: tail.Request, console: Console, options: dict[str, Any]) -> int:
         raise NotImplementedError
 
 
-class PollingCommand(WorkflowCommand):
-    """Subclass this and write ``handle_event``."""
-
+class _HandlingCommand(FollowingCommand):
     _checkpoint_flag: str | None = None
 
     def handle_event(self, event: DynamoDbEvent) -> None:
@@ -62,7 +62,34 @@ class PollingCommand(WorkflowCommand):
 
         If it raises, the command ends, and with a checkpoint this event comes again next time.
         """
-        raise NotImplementedError("A PollingCommand must have a handle_event(self, event) method.")
+        raise NotImplementedError("This command must have a handle_event(self, event) method.")
+
+    def _checkpoint_for(self, request: tail.Request) -> CheckpointTarget | None:
+        raise NotImplementedError
+
+    def _follow(self, request: tail.Request, console: Console, options: dict[str, Any]) -> int:
+        def handle(event: DynamoDbEvent) -> None:
+            _close_stale_connections()
+            self.handle_event(event)
+
+        self._checkpoint_flag = options["checkpoint"]
+        checkpoint = self._checkpoint_for(request)
+        if isinstance(checkpoint, CheckpointStore):
+            checkpoint = _OnFreshConnections(checkpoint)
+        _, status = tail.run(attrs.evolve(request, checkpoint=checkpoint), console, handle)
+        # SIGTERM is how a supervisor is meant to stop a worker.
+        return exits.OK if status == exits.TERMINATED else status
+
+
+class PollingCommand(_HandlingCommand):
+    """Follows one workflow. Subclass this and write ``handle_event``."""
+
+    _flags = flags.FOR_A_WORKFLOW
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        """Call ``super().add_arguments(parser)`` if you add your own."""
+        parser.add_argument("workflow_id", help="The workflow to follow.")
+        super().add_arguments(parser)
 
     def get_checkpoint(self, workflow_id: str) -> CheckpointTarget | None:
         """Where to keep the position: by default, the file named by ``--checkpoint``.
@@ -72,18 +99,25 @@ class PollingCommand(WorkflowCommand):
         """
         return self._checkpoint_flag
 
-    def _follow(self, request: tail.Request, console: Console, options: dict[str, Any]) -> int:
-        def handle(event: DynamoDbEvent) -> None:
-            _close_stale_connections()
-            self.handle_event(event)
+    def _checkpoint_for(self, request: tail.Request) -> CheckpointTarget | None:
+        return self.get_checkpoint(request.name)
 
-        self._checkpoint_flag = options["checkpoint"]
-        checkpoint = self.get_checkpoint(request.workflow_id)
-        if isinstance(checkpoint, CheckpointStore):
-            checkpoint = _OnFreshConnections(checkpoint)
-        _, status = tail.run(attrs.evolve(request, checkpoint=checkpoint), console, handle)
-        # SIGTERM is how a supervisor is meant to stop a worker.
-        return exits.OK if status == exits.TERMINATED else status
+
+class TableCommand(_HandlingCommand):
+    """Follows the whole table. Subclass this and write ``handle_event``."""
+
+    _flags = flags.FOR_A_TABLE
+
+    def get_checkpoint(self) -> CheckpointTarget | None:
+        """Where to keep the position, as for a ``PollingCommand``."""
+        return self._checkpoint_flag
+
+    def _request_for(self, workflow_id: str | None, options: dict[str, Any]) -> tail.Request:
+        # A subclass may have an argument of that name for its own use.
+        return flags.request_from(None, options)
+
+    def _checkpoint_for(self, request: tail.Request) -> CheckpointTarget | None:
+        return self.get_checkpoint()
 
 
 @attrs.frozen(repr=False)

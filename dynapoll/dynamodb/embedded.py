@@ -87,6 +87,7 @@ def _fake_session() -> object:
         "profile": (None, None, None, None),
         "config_file": (None, None, os.devnull, None),
         "credentials_file": (None, None, os.devnull, None),
+        "ignore_configured_endpoint_urls": (None, None, True, None),
     }
     core = botocore.session.Session(session_vars=unaffected_by_the_user)
     core.set_credentials(*FAKE_CREDENTIALS.values())

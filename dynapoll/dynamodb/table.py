@@ -1,4 +1,4 @@
-"""Creating a table, or confirming the one that is there."""
+"""Creating a table or its stream, or confirming the one that is there."""
 
 import contextlib
 import shlex
@@ -17,6 +17,8 @@ from dynapoll.errors import SourceError
 _LOOKS = 400
 # How DynamoDB refuses to turn expiry on twice, as a retry does when the first reply was lost.
 _EXPIRY_IS_ON = ("already enabled", "modified multiple times")
+
+STREAM = {"StreamEnabled": True, "StreamViewType": "NEW_AND_OLD_IMAGES"}
 
 
 def key_schema(partition_key: str, sort_key: str) -> list[Wire]:
@@ -67,6 +69,45 @@ def ensure_table(
         if expire_by:
             _turn_on_expiry(table, expire_by)
     return True
+
+
+def ensure_stream(table: Table) -> bool:
+    """Wait until the table, whatever its keys, has a stream. False if there is no such table."""
+    has_asked = False
+    for _ in range(_LOOKS):
+        if (found := _describe(table)) is None:
+            return False
+        status = found["TableStatus"]
+        if _has_stream(found):
+            # The table is UPDATING until a new stream is ready, and for much else besides.
+            if status == "ACTIVE" or (status == "UPDATING" and not has_asked):
+                return True
+        elif status == "ACTIVE" and not has_asked:
+            _turn_on_stream(table)
+            has_asked = True
+            continue
+        pause(0.5)
+    raise SourceError(
+        f"The stream of {quoted(table.name)} still isn't on. Try again in a minute.",
+        code="TableNotActive",
+    )
+
+
+def _has_stream(description: Wire) -> bool:
+    return bool((description.get("StreamSpecification") or {}).get("StreamEnabled"))
+
+
+def _turn_on_stream(table: Table) -> None:
+    try:
+        call_with_retries(table, "update_table", StreamSpecification=STREAM)
+    except SourceError as error:
+        # A second request is refused: a rival's may have come first, or ours whose reply was lost.
+        if _has_stream(_describe(table) or {}):
+            return
+        if error.code not in {failures.INVALID, failures.UNSUPPORTED}:
+            raise
+        message = f"Can't turn on a stream. {error} Some local servers have no streams."
+        raise SourceError(message, code=error.code, permanent=True) from error
 
 
 def _wait_until_usable(table: Table, *, on_its_way: bool) -> bool:

@@ -1,4 +1,4 @@
-"""The flags of the commands that follow a workflow, described once for click and for argparse."""
+"""The flags of the commands that follow events, described once for click and for argparse."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -8,7 +8,7 @@ import attrs
 from dynapoll._text import quoted
 from dynapoll.config import load_config, values
 from dynapoll.config.settings import SETTINGS, parse
-from dynapoll.errors import ConfigError
+from dynapoll.errors import ConfigError, InputError
 from dynapoll.terminal.tail import Request
 
 
@@ -41,19 +41,44 @@ PACE = _settings(["interval", "max_interval", "max_backoff", "jitter"])
 ENDING = [
     Flag("timeout", "Give up after this long, with status 124.", "SECONDS"),
     Flag("idle_timeout", "End after this long with nothing new.", "SECONDS"),
-    Flag("no_follow", "End once what is stored now has been read."),
+    Flag("no_follow", "End once what has been written so far has been read."),
     Flag("checkpoint", "Keep the position in this file, and resume from it.", "FILE"),
 ]
-FOLLOWING = [
-    Flag("since", "Start after this sort key, or ISO 8601 time for millisecond keys.", "KEY"),
+_LOOK_BACK = _settings(["recheck_after", "sweep_every", "remembered", "linger"])
+_FOLLOWING = [
     *ENDING,
     *TABLE,
     *PACE,
-    *_settings(["complete_types", "error_types", "recheck_after", "sweep_every"]),
-    *_settings(["remembered", "linger", "max_pool_connections"]),
+    *_settings(["complete_types", "error_types", "max_pool_connections"]),
 ]
+_WORKFLOW_ONLY = [*_settings(["sort_key_prefix"]), *_LOOK_BACK]
+_TABLE_ONLY = [
+    Flag("backfill", "Start with every stored item of the table."),
+    *_settings(["actions", "on_gap"]),
+]
+_SINCE_KEY = "Start after this sort key, or ISO 8601 time for millisecond keys."
+_SINCE_TIME = "an ISO 8601 time, an age such as 5m, or 'oldest'."
+_ENVELOPE = Flag(
+    "envelope", "Print JSON that wraps each item with its action, and the item before."
+)
 JSON = Flag("json", "Print one JSON object a line, even on a terminal.")
-SHOWING = [JSON, Flag("type", "Print only events of this type. May be repeated.", "TYPE", True)]
+
+FOR_A_WORKFLOW = [Flag("since", _SINCE_KEY, "KEY"), *_FOLLOWING, *_LOOK_BACK]
+FOR_A_TABLE = [
+    Flag("since", f"Start from {_SINCE_TIME}", "TIME"),
+    *_TABLE_ONLY,
+    *(flag for flag in _FOLLOWING if flag not in _WORKFLOW_ONLY),
+]
+FOR_TAIL = [
+    JSON,
+    Flag("type", "Print only events of this type. May be repeated.", "TYPE", True),
+    Flag("since", f"{_SINCE_KEY} With --all: {_SINCE_TIME}", "KEY"),
+    Flag("all", "Follow the whole table, through its stream. The next four flags need this."),
+    *_TABLE_ONLY,
+    _ENVELOPE,
+    *_FOLLOWING,
+    *_LOOK_BACK,
+]
 
 
 def settings_from(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,12 +96,32 @@ def timeout_from(options: Mapping[str, Any]) -> float | None:
         raise ConfigError(f"--timeout must be {error}, not {quoted(options['timeout'])}.") from None
 
 
-def request_from(workflow_id: str, options: Mapping[str, Any]) -> Request:
+def tail_request_from(workflow_id: str | None, options: Mapping[str, Any]) -> Request:
+    """For a command that follows a workflow or, with ``--all``, the table."""
+    if workflow_id is None and not options["all"]:
+        raise InputError("Name a workflow to follow, or give --all for the whole table.")
+    if workflow_id is not None and options["all"]:
+        raise InputError(
+            f"--all follows every workflow. Leave out either {quoted(workflow_id)} or --all."
+        )
+    if options["all"]:
+        unfit, cure = _WORKFLOW_ONLY, "is for one workflow. Leave it out with --all."
+    else:
+        unfit = [*_TABLE_ONLY, _ENVELOPE]
+        cure = "is for the whole table. Leave it out, or give --all in place of the workflow."
+    for flag in unfit:
+        if options[flag.name] is not None and options[flag.name] is not False:
+            raise InputError(f"{flag.spellings[0]} {cure}")
+    return request_from(workflow_id, options)
+
+
+def request_from(workflow_id: str | None, options: Mapping[str, Any]) -> Request:
     return Request(
         workflow_id=workflow_id,
         config=load_config(**settings_from(options)),
-        since=None if options["since"] is None else str(options["since"]),
+        since=None if options["since"] == "" else options["since"],
+        backfill=bool(options.get("backfill")),
         timeout=timeout_from(options),
-        follow=not options["no_follow"],
+        until=(lambda: True) if options["no_follow"] else None,
         checkpoint=options["checkpoint"],
     )

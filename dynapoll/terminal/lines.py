@@ -13,6 +13,7 @@ from dynapoll._text import printable
 from dynapoll._times import parse_time, to_datetime
 from dynapoll.changes import model
 from dynapoll.config import Config
+from dynapoll.dynamodb.codec import to_base64
 from dynapoll.dynamodb.write import TOKEN
 from dynapoll.events import DynamoDbEvent, ToolCallEvent
 from dynapoll.terminal.console import Cell
@@ -30,6 +31,15 @@ _TYPE_COLOURS = {
     model.DELETED: "red",
     model.ASSIGNED: "magenta",
 }
+# The word for each action of a table's events, and its colour.
+ACTIONS: dict[str, Cell] = {
+    "backfill": ("stored", "dim"),
+    "insert": ("inserted", None),
+    "modify": ("modified", "yellow"),
+    "remove": ("removed", "red"),
+    "expire": ("expired", "red"),
+}
+REMOVALS = {"remove", "expire"}
 
 
 def moment(key: object) -> float | None:
@@ -65,15 +75,26 @@ def call_name(event: ToolCallEvent) -> str:
 
 def event_line(event: DynamoDbEvent, config: Config, width: int) -> list[Cell]:
     rest = dict(event.data)
-    for name in (config.partition_key, config.sort_key, *_UNSHOWN):
+    _drop_key(rest, config.partition_key, event.workflow_id)
+    if event.timestamp is not None:
+        _drop_key(rest, config.sort_key, event.timestamp)
+    for name in _UNSHOWN:
         rest.pop(name, None)
     colour = _TYPE_COLOURS.get(event.event_type or "")
     if event.event_type is not None:
-        del rest[config.type_attribute]
+        rest.pop(config.type_attribute, None)
     if event.is_terminal:
         colour = "red" if event.event_type in config.error_types else "green"
+    kind = (event.event_type or "(no type)", 17, "dim" if event.action in REMOVALS else colour)
     agent = _take_text(rest, "agent_name")
     details: list[Cell] = [("late", "yellow")] if event.late else []
+    if event.action is None:
+        when, columns = _clock(event.timestamp), [kind, (agent, 10, "blue")]
+    else:
+        size = max(min(width // 6, 36), 8)
+        columns = [(_both_ends(_key_text(event.workflow_id), size), size, None), kind]
+        when, details = _of_write(event, event.action)
+        details.append((agent, "blue"))
     if isinstance(event, ToolCallEvent):
         details.append((call_name(event), None))
         _take_text(rest, "system"), _take_text(rest, "operation")
@@ -81,16 +102,15 @@ def event_line(event: DynamoDbEvent, config: Config, width: int) -> list[Cell]:
     details.append((status, _STATUS_COLOURS.get(status)))
     if (took := reported_seconds(event)) is not None:
         details.append((duration(took), None))
-        del rest["duration_ms"]
+        rest.pop("duration_ms", None)
     details += (_take_text(rest, "error_message"), "red"), (_pairs(rest), "dim")
-    columns = [(event.event_type or "(no type)", 17, colour), (agent, 10, "blue")]
-    return _line(event.timestamp, columns, details, width)
+    return _line(when, columns, details, width)
 
 
 def change_line(change: model.Change, width: int) -> list[Cell]:
     columns = [(change.type, 14, _TYPE_COLOURS.get(change.type)), (change.task_id, 20, "blue")]
     detail = ("no longer visible", "yellow") if change.hidden else (_pairs(change.data), None)
-    return _line(change.timestamp, columns, [detail], width)
+    return _line(_clock(change.timestamp), columns, [detail], width)
 
 
 def fit(text: str, width: int) -> str:
@@ -103,13 +123,46 @@ def fit(text: str, width: int) -> str:
     return text + " " * (width - wcswidth(text))
 
 
-def _line(
-    key: object, columns: list[tuple[str, int, str | None]], details: list[Cell], width: int
-) -> list[Cell]:
+def _of_write(event: DynamoDbEvent, action: str) -> tuple[str, list[Cell]]:
+    """When a table's item was written, to the second, and what sets it apart from a new event."""
+    is_timed = moment(event.timestamp) is not None
+    when = ""
+    if event.written_at is not None:
+        when = _clock(int(event.written_at.timestamp()))
+    elif is_timed:
+        when = _clock(event.timestamp)
+    details = [] if action == "insert" else [ACTIONS[action]]
+    if event.timestamp is not None and not (is_timed and action in {"insert", "backfill"}):
+        details.append((_key_text(event.timestamp), None))
+    return when[:8].ljust(8), details
+
+
+def _clock(key: object) -> str:
     if (seconds := moment(key)) is None:
-        when = fit(str(key), 12)
-    else:
-        when = to_datetime(round(seconds * 1e6)).astimezone().time().isoformat("milliseconds")
+        return fit(str(key), 12)
+    return to_datetime(round(seconds * 1e6)).astimezone().time().isoformat("milliseconds")
+
+
+def _key_text(key: object) -> str:
+    return to_base64(key) if isinstance(key, bytes) else str(key)
+
+
+def _both_ends(text: str, size: int) -> str:
+    """Ids often differ only at their start, or only at their end."""
+    head = (size - 1) // 2
+    return text if len(text) <= size else f"{text[:head]}…{text[head + 1 - size :]}"
+
+
+def _drop_key(fields: dict[str, Any], usual_name: str, key: object) -> None:
+    """A table's events don't say what their keys are called, but their values mostly tell."""
+    names = [name for name, value in fields.items() if value == key]
+    if usual_name in names or len(names) == 1:
+        del fields[usual_name if usual_name in names else names[0]]
+
+
+def _line(
+    when: str, columns: list[tuple[str, int, str | None]], details: list[Cell], width: int
+) -> list[Cell]:
     cells: list[Cell] = [(when, "dim")]
     cells += (("  " + fit(text, size), colour) for text, size, colour in columns)
     room = width - 1 - sum(wcswidth(text) for text, _ in cells)

@@ -1,4 +1,4 @@
-"""Following a workflow from a command, and showing it."""
+"""Following a workflow or a table from a command, and showing it."""
 
 import signal
 from collections.abc import Callable, Iterable
@@ -9,15 +9,16 @@ from dynapoll._text import printable
 from dynapoll.config import Config
 from dynapoll.config.parts import Pace
 from dynapoll.dynamodb.failures import UNREACHABLE
-from dynapoll.events import DynamoDbEvent
+from dynapoll.events import DynamoDbEvent, to_json
 from dynapoll.polling.checkpoint import CheckpointTarget
 from dynapoll.polling.follower import Follower, LoopOptions
-from dynapoll.polling.source import StopReason
+from dynapoll.polling.source import Source, StopReason
+from dynapoll.streams.source import TableSource
 from dynapoll.terminal import exits
 from dynapoll.terminal.console import Console
-from dynapoll.terminal.lines import duration, event_line, moment
+from dynapoll.terminal.lines import event_line
 from dynapoll.terminal.signals import drain
-from dynapoll.terminal.timeline import Timeline
+from dynapoll.terminal.summary import TableSummary, WorkflowSummary
 from dynapoll.workflows.keys import KeyOrTime
 from dynapoll.workflows.source import WorkflowSource
 
@@ -33,12 +34,18 @@ _ENDINGS: dict[StopReason | None, tuple[str, str | None]] = {
 class Request:
     """What a command was asked to follow."""
 
-    workflow_id: str
+    # None for the whole table.
+    workflow_id: str | None
     config: Config
-    since: str | None = None
+    since: object = None
+    backfill: bool = False
     timeout: float | None = None
-    follow: bool = True
+    until: Callable[[], object] | None = None
     checkpoint: CheckpointTarget | None = None
+
+    @property
+    def name(self) -> str:
+        return self.config.table_name if self.workflow_id is None else self.workflow_id
 
 
 def run(
@@ -49,71 +56,86 @@ def run(
 ) -> tuple[StopReason | None, int]:
     """Handle each event. Returns why that ended, and the exit status that says so."""
     config = attrs.evolve(request.config, stop_on_permanent_error=True)
-    source = WorkflowSource(
-        config, request.workflow_id, KeyOrTime(request.since) if request.since else None
-    )
+    source: Source[DynamoDbEvent]
+    if request.workflow_id is None:
+        source = TableSource(config, request.since, request.backfill)
+    else:
+        since = None if request.since is None else KeyOrTime(str(request.since))
+        source = WorkflowSource(config, request.workflow_id, since)
     options = LoopOptions(
         checkpoint=request.checkpoint,
         timeout=request.timeout,
-        until=None if request.follow else lambda: True,
+        until=request.until,
         on_error=console.backing_off,
         on_quiet=on_quiet,
         fatal_at_first=UNREACHABLE,
     )
-    events = Follower(request.workflow_id, source, Pace.of(config), options)
+    events = Follower(request.name, source, Pace.of(config), options)
     if (caught := drain(events, handle)) is not None:
         return None, exits.INTERRUPTED if caught == signal.SIGINT else exits.TERMINATED
     return events.reason, exits.WORKFLOW_FAILED if events.reason is StopReason.FAILED else exits.OK
 
 
-def show(request: Request, console: Console, types: Iterable[str] = ()) -> int:
+def show(
+    request: Request, console: Console, types: Iterable[str] = (), envelope: bool = False
+) -> int:
     """Print each event of these types (or of any), then a summary. Returns the exit status."""
-    view = _View(request, console, {part.strip() for kind in types for part in kind.split(",")})
+    wanted = {part.strip() for kind in types for part in kind.split(",")}
+    view = _View(request, console, wanted, envelope)
     reason, status = run(request, console, view.add, view.waiting)
-    if console.for_people:
+    if view.for_people:
         view.summarise(reason)
     return status
 
 
 class _View:
-    def __init__(self, request: Request, console: Console, types: set[str]) -> None:
-        self._config = request.config
-        self._name = printable(request.workflow_id, 80)
+    def __init__(self, request: Request, console: Console, types: set[str], envelope: bool) -> None:
+        self.for_people = console.for_people and not envelope
+        self._config = config = request.config
+        self._name = printable(request.name, 80)
+        self._is_table = request.workflow_id is None
         self._console = console
         self._types = types
-        self._timeline = Timeline()
-        self._events = self._late = 0
-        self._first, self._last = float("inf"), float("-inf")
+        self._envelope = envelope
+        self._summary = TableSummary(config) if self._is_table else WorkflowSummary()
         self._has_spoken = False
 
     def add(self, event: DynamoDbEvent) -> None:
-        wanted = not self._types or event.event_type in self._types
-        self._has_spoken |= wanted
-        if not self._console.for_people:
-            if wanted:
-                self._console.text(event.to_json())
+        if self.for_people:
+            self._summary.add(event)
+        if self._types and event.event_type not in self._types:
             return
-        if wanted:
+        self._has_spoken = True
+        if self.for_people:
             self._console.line(event_line(event, self._config, self._console.width))
-        self._timeline.add(event)
-        self._events += 1
-        self._late += event.late
-        if (at := moment(event.timestamp)) is not None:
-            self._first, self._last = min(self._first, at), max(self._last, at)
+        else:
+            self._console.text(_in_envelope(event) if self._envelope else event.to_json())
 
     def waiting(self) -> None:
         if not self._has_spoken:
             self._has_spoken = True
-            self._console.note(f"Waiting for events of {self._name} in {self._config.table_name}…")
+            what = "writes to" if self._is_table else f"events of {self._name} in"
+            self._console.note(f"Waiting for {what} {self._config.table_name}…")
 
     def summarise(self, reason: StopReason | None) -> None:
         ending, colour = _ENDINGS.get(reason, ("interrupted", "yellow"))
-        counts = f"{self._events:,} event{'s' * (self._events != 1)}"
-        if self._last > self._first:
-            counts += f" in {duration(self._last - self._first)}"
-        if self._late:
-            counts += f", {self._late:,} of them late"
+        counts = self._summary.counts()
         self._console.text("")
         self._console.line([(f"{self._name} ", None), (ending, colour), (f": {counts}", None)])
-        for line in self._timeline.draw(self._console.width):
+        for line in self._summary.draw(self._console.width):
             self._console.line(line)
+
+
+def _in_envelope(event: DynamoDbEvent) -> str:
+    return to_json(
+        {
+            "workflow_id": event.workflow_id,
+            "timestamp": event.timestamp,
+            "event_type": event.event_type,
+            "action": event.action,
+            "written_at": event.written_at and event.written_at.isoformat(),
+            "record_id": event.record_id,
+            "data": event.data,
+            "previous": event.previous,
+        }
+    )

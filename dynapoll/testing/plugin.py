@@ -58,6 +58,7 @@ def dynapoll_table(_dynapoll_server: EmbeddedDynamoDB) -> Iterator[EmbeddedTable
         patch.setenv("AWS_DEFAULT_REGION", os.environ.get("AWS_DEFAULT_REGION", REGION))
         patch.setenv("DYNAPOLL_REGION", REGION)
         patch.setenv("DYNAPOLL_ENDPOINT_URL", server.endpoint_url)
+        patch.setenv("AWS_ENDPOINT_URL_DYNAMODB_STREAMS", server.endpoint_url)
         try:
             dynapoll.reset_polling_service()
             dynapoll.reset_dynamodb_resource()

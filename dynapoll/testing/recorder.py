@@ -2,8 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from operator import attrgetter
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from dynapoll._monotonic import real_monotonic
 from dynapoll._text import printable, quoted
@@ -40,8 +39,8 @@ class EventRecorder(Generic[E]):
         return self._errors.copy()
 
     def in_key_order(self) -> list[E]:
-        """The events so far, with late ones in their place."""
-        return sorted(self.events, key=attrgetter("timestamp"))
+        """The events so far, with late ones in their place. A table's go workflow by workflow."""
+        return sorted(self.events, key=_key)
 
     def wait_for(
         self, match: str | Callable[[E], object] | None = None, count: int = 1, timeout: float = 5
@@ -101,10 +100,7 @@ class EventRecorder(Generic[E]):
                     self._arrived.wait(min(left, threading.TIMEOUT_MAX))
 
     def _account(self) -> str:
-        events = [
-            f"{quoted(e.event_type)} at {quoted(getattr(e, 'timestamp', None))}"
-            for e in self.events
-        ]
+        events = [f"{quoted(e.event_type)} at {quoted(_key(e))}" for e in self.events]
         errors = [
             f"{getattr(e, 'code', type(e).__name__)}: {printable(str(e))}" for e in self.errors
         ]
@@ -115,3 +111,8 @@ class EventRecorder(Generic[E]):
             lines += (f"  {item}" for item in items[-_MOST_LISTED:])
         lines.append(f"The poller is {'running' if self._poller.is_polling() else 'not running'}.")
         return "\n".join(lines)
+
+
+def _key(event: Any) -> Any:
+    is_of_a_table = getattr(event, "action", None) is not None
+    return (event.workflow_id, event.timestamp) if is_of_a_table else event.timestamp

@@ -25,7 +25,10 @@ class EmbeddedTable:
             call_with_retries(self._table, "put_item", Item=encode_item(item))
 
     def fail_next(self, count: int = 1, code: str = "InternalServerError") -> None:
-        """Answer the next ``count`` queries with this DynamoDB error. Writes go on working."""
+        """Answer the next ``count`` queries, scans or reads of the stream with this DynamoDB error.
+
+        Writes go on working.
+        """
         if not isinstance(count, int) or count < 0:
             raise ValueError(f"count must be a whole number, 0 or more, not {count!r}.")
         self._server.fail_next(count, code)

@@ -11,7 +11,7 @@ from dynapoll.config import Config, load_config, values
 from dynapoll.config.loader import resolve
 from dynapoll.config.parts import events_table
 from dynapoll.dynamodb import codec, failures
-from dynapoll.dynamodb.table import ensure_table
+from dynapoll.dynamodb.table import STREAM, ensure_stream, ensure_table
 from dynapoll.dynamodb.write import TOKEN, new_token, put_new
 from dynapoll.errors import InputError, SourceError, TooLargeError
 from dynapoll.events import DynamoDbEvent, check_workflow_id, make_event
@@ -107,12 +107,21 @@ def _too_large(size: int) -> TooLargeError:
     )
 
 
-def create_table(config: Config | None = None, **settings: Any) -> bool:
-    """Make the events table, on demand and with expiry by ``ttl``, and wait until it is usable.
+def create_table(config: Config | None = None, *, stream: bool = False, **settings: Any) -> bool:
+    """Make the events table, on demand, with a stream and expiry by ``ttl``, and wait for it.
 
-    False if it was there already, in which case it is left as it is.
+    False if it was there already, in which case it is left as it is. With ``stream`` such a table,
+    whatever its keys, is given a stream unless it has one.
     """
+    if not isinstance(stream, bool):
+        raise InputError(f"stream must be True or False, not {quoted(stream)}.")
     config = resolve(config, settings)
+    table = events_table(config)
+    if stream and ensure_stream(table):
+        return False
     kind = "N" if config.sort_key_prefix is None else "S"
     types = {config.partition_key: "S", config.sort_key: kind}
-    return ensure_table(events_table(config), types, expire_by=_TTL)
+    is_new = ensure_table(table, types, expire_by=_TTL, StreamSpecification=STREAM)
+    if stream:  # A rival may have made the table first, or the server may have no streams.
+        ensure_stream(table)
+    return is_new

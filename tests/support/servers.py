@@ -1,6 +1,7 @@
 """Real servers on loopback, for tests and benchmarks."""
 
 import contextlib
+import os
 import shutil
 import socket
 import subprocess
@@ -49,9 +50,13 @@ def on_a_port(*command):
     """Run a server that takes --port, and give its port and process once it listens."""
     port = free_port()
     with process([*command, "--port", port], stdout=subprocess.DEVNULL, stderr=None) as child:
-        eventually(lambda: _listening(port) or child.poll() is not None, timeout=60)
-        assert child.poll() is None, f"{command[0]} didn't start"
+        _wait_for_port(port, child)
         yield port, child
+
+
+def _wait_for_port(port, child):
+    eventually(lambda: _listening(port) or child.poll() is not None, timeout=60)
+    assert child.poll() is None, f"{child.args[0]} didn't start"
 
 
 def find_dynalite():
@@ -64,6 +69,35 @@ def dynalite():
     flags = ["--host", "127.0.0.1", "--createTableMs", "0", "--deleteTableMs", "0"]
     node = ["node", "--require", Path(__file__).with_name("outlive_resets.js")]
     with on_a_port(*node, find_dynalite(), *flags) as (port, _):
+        yield f"http://127.0.0.1:{port}"
+
+
+def find_ministack():
+    return shutil.which("ministack", path=ROOT / ".ci/.venv/bin")
+
+
+@contextlib.contextmanager
+def ministack(folder):
+    """Left to itself it would listen on every interface, and talk to Docker."""
+    port = free_port()
+    environment = {
+        "BIND_HOST": "127.0.0.1",
+        "GATEWAY_PORT": str(port),
+        "SFTP_ENABLED": "0",
+        "IOT_MTLS_ENABLED": "0",
+        "DOCKER_HOST": f"unix://{folder}/no-docker",
+        "AWS_ACCESS_KEY_ID": "fake",
+        "AWS_SECRET_ACCESS_KEY": "fake",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "PATH": os.environ["PATH"],
+        "HOME": str(folder),
+        "TMPDIR": str(folder),
+    }
+    with (
+        open(folder / "log", "w") as log,
+        process([find_ministack()], env=environment, cwd=folder, stdout=log, stderr=log) as child,
+    ):
+        _wait_for_port(port, child)
         yield f"http://127.0.0.1:{port}"
 
 

@@ -2,20 +2,30 @@
 
 from typing import Any
 
-from dynapoll.django.command import WorkflowCommand
+from django.core.management.base import CommandParser
+
+from dynapoll.django.command import FollowingCommand
 from dynapoll.terminal import exits, flags, tail
 from dynapoll.terminal.console import Console, silence_stdout
 
 
-class Command(WorkflowCommand):
-    help = "Follow a workflow's events until it ends."
+class Command(FollowingCommand):
+    help = "Follow a workflow's events until it ends or, with --all, the whole table's."
 
-    _flags = (*flags.SHOWING, *flags.FOLLOWING)
+    _flags = flags.FOR_TAIL
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("workflow_id", nargs="?", help="The workflow to follow.")
+        super().add_arguments(parser)
+
+    def _request_for(self, workflow_id: str | None, options: dict[str, Any]) -> tail.Request:
+        return flags.tail_request_from(workflow_id, options)
 
     def _follow(self, request: tail.Request, console: Console, options: dict[str, Any]) -> int:
         types = options["type"] or ()
+        types = [types] if isinstance(types, str) else types
         try:
-            return tail.show(request, console, [types] if isinstance(types, str) else types)
+            return tail.show(request, console, types, options["envelope"])
         except BrokenPipeError:
             silence_stdout()
             return exits.OK
