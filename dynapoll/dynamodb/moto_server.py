@@ -52,8 +52,10 @@ class _App:
         with self._lock:
             self._failures, self._code = fail, code
             if reset:
-                for account in (*dynamodb_backends.values(), *dynamodbstreams_backends.values()):
-                    account.reset()
+                for tables in dynamodb_backends.values():
+                    tables.reset()
+                for streams in dynamodbstreams_backends.values():
+                    streams.reset()
 
     def _use(self, iterator: str) -> bool:
         """Whether moto still has this iterator. The one that was used longest ago makes way."""

@@ -189,3 +189,38 @@ def test_the_system_check_names_every_fault(monkeypatch):
     assert "interval in settings.DYNAPOLL must be a number" in result.stderr
     monkeypatch.setenv("PROJECT_SETTINGS", "[]")
     assert "must be a dict" in manage("check").stderr
+
+
+def test_a_table_command_resumes_and_tail_takes_all(moto_table):
+    command = """
+        from dynapoll.django import TableCommand
+        from mirror.management.commands.mirror import Event, Store
+
+        class Command(TableCommand):
+            def get_checkpoint(self):
+                return Store("the table")
+            def handle_event(self, event):
+                Event.objects.create(stamp=event.timestamp, data=event.to_dict())
+    """
+    Path("mirror/management/commands/mirror_all.py").write_text(textwrap.dedent(command))
+    moto_table.put(1, kind="workflow_error")
+    script = """
+        import dynapoll, io, json
+        from datetime import timedelta
+        from django.core.management import CommandError, call_command
+
+        quickly = {"no_follow": True, "interval": 0.01}
+        call_command("mirror_all", backfill=True, **quickly)
+        dynapoll.emit("other", "note")
+        call_command("mirror_all", backfill=True, **quickly)
+        out, since = io.StringIO(), timedelta(minutes=5)
+        call_command("dynapoll_tail", "--all", "--envelope", since=since, stdout=out, **quickly)
+        print(*(json.loads(line)["workflow_id"] for line in out.getvalue().splitlines()))
+        for arguments in ([], ["wf", "--all"], ["wf", "--backfill"]):
+            try:
+                call_command("dynapoll_tail", *arguments)
+            except CommandError as error:
+                print(error.returncode)
+    """
+    assert shell(script) == ["wf", "other", "2", "2", "2"]
+    assert len(mirrored()) == 2

@@ -149,3 +149,37 @@ def test_a_table_that_someone_else_makes_first_is_left_as_it_is(moto_table, serv
 
     assert not create_table(table_name="new", endpoint_url=serve(answer).url)
     assert expiry_of("new") == "DISABLED"
+
+
+def test_a_stream_needs_no_request_of_its_own_on_a_new_table(moto_table, serve):
+    proxy = serve(lambda exchange: exchange.forward(moto_table.endpoint_url))
+    assert create_table(table_name="new", endpoint_url=proxy.url, stream=True)
+    operations = {request.operation for request in proxy.requests}
+    assert operations == {"DescribeTable", "CreateTable", "UpdateTimeToLive"}
+    stream = dynapoll.get_dynamodb_resource().Table("new").stream_specification
+    assert stream == {"StreamEnabled": True, "StreamViewType": "NEW_AND_OLD_IMAGES"}
+
+
+@pytest.mark.parametrize("rival", [False, True])
+def test_turning_on_a_stream_waits_for_it(serve, rival):
+    on = {"StreamSpecification": {"StreamEnabled": True}}
+    states = [{"TableStatus": "ACTIVE"}, {"TableStatus": "UPDATING"} | on]
+    states.append({"TableStatus": "ACTIVE"} | on)
+
+    def answer(exchange):
+        if exchange.operation == "DescribeTable":
+            exchange.reply(200, {"Table": states.pop(0)})
+        elif rival:
+            exchange.refuse("ValidationException", message="Table already has an enabled stream")
+        else:
+            exchange.reply(200, {})
+
+    assert create_table(table_name="old", endpoint_url=serve(answer).url, stream=True) is False
+    assert states == []
+
+
+def test_a_stream_that_cannot_be_had_is_an_error(dynalite_table):
+    with pytest.raises(SourceError, match="have no streams"):
+        create_table(stream=True)
+    with pytest.raises(InputError, match="True or False"):
+        create_table(stream="no")

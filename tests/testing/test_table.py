@@ -1,0 +1,55 @@
+"""The testing kit, with a table's poller."""
+
+import sys
+
+import boto3
+import pytest
+
+import dynapoll
+from dynapoll.testing import EventRecorder
+from tests.support.servers import process
+
+
+@pytest.mark.parametrize("backfill", [False, True])
+def test_an_outage_is_waited_out_on_a_manual_clock(dynapoll_table, clock, backfill):
+    with dynapoll.TablePoller(clock=clock) as poller:
+        recorder = EventRecorder(poller)
+        dynapoll_table.fail_next(6)
+        poller.start_polling(backfill=backfill)
+        dynapoll_table.put({"workflow_id": "wf", "timestamp": 1})
+        clock.advance(62)
+        assert len(recorder.events) == 1
+    # A backfill's scan and the stream share the failures, and each backs off alone.
+    waits = [1, 1, 2, 2, 4, 4] if backfill else [1, 2, 4, 8, 16, 30]
+    assert sorted(error.retry_in for error in recorder.errors) == waits
+
+
+def test_key_order_goes_workflow_by_workflow(dynapoll_table, clock):
+    keys = [("b", 1), ("a", 3), ("a", 2)]
+    dynapoll_table.put(*({"workflow_id": name, "timestamp": stamp} for name, stamp in keys))
+    with dynapoll.TablePoller(clock=clock) as poller:
+        recorder = EventRecorder(poller)
+        poller.start_polling(since="oldest")
+        clock.advance(0)
+    assert [event.key for event in recorder.in_key_order()] == ["a:2", "a:3", "b:1"]
+
+
+def test_a_child_process_reads_the_fixtures_stream(monkeypatch, request):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_DYNAMODB_STREAMS", "http://127.0.0.1:1")
+    request.getfixturevalue("dynapoll_table").put({"workflow_id": "wf", "timestamp": 1})
+    script = "import dynapoll; print(next(dynapoll.follow_table(10, since='oldest')).key)"
+    with process([sys.executable, "-c", script]) as child:
+        assert child.stdout.readline() == "wf:1\n"
+
+
+def test_idle_polls_do_not_pile_up_in_the_server(dynapoll_table):
+    streams = boto3.client("dynamodbstreams", endpoint_url=dynapoll_table.endpoint_url)
+    arn = dynapoll.get_dynamodb_resource().Table(dynapoll_table.name).latest_stream_arn
+    [shard] = streams.describe_stream(StreamArn=arn)["StreamDescription"]["Shards"]
+    first = latest = streams.get_shard_iterator(
+        StreamArn=arn, ShardId=shard["ShardId"], ShardIteratorType="TRIM_HORIZON"
+    )["ShardIterator"]
+    for _ in range(101):
+        latest = streams.get_records(ShardIterator=latest)["NextShardIterator"]
+    with pytest.raises(streams.exceptions.ExpiredIteratorException):
+        streams.get_records(ShardIterator=first)
