@@ -1,0 +1,343 @@
+"""The ways in which a real stream trips its readers, one at a time."""
+
+import json
+import time
+
+import pytest
+
+import dynapoll
+from dynapoll import SourceError, StopReason
+from dynapoll.testing import EventRecorder
+from tests.support.memory import MemoryStore
+from tests.support.stream import DAY, HOUR
+
+# Long enough for the shards to be listed again, however calm the stream has been.
+LISTED = 35
+
+
+@pytest.fixture
+def store():
+    return MemoryStore()
+
+
+@pytest.fixture
+def start(simulator, stack, clock, store):
+    """Start a poller on the test's one checkpoint. Gives it and its recorder."""
+
+    def start(**settings):
+        poller = stack.enter_context(dynapoll.TablePoller(clock=clock, jitter=0, **settings))
+        recorder = EventRecorder(poller)
+        poller.start_polling(checkpoint=store)
+        clock.advance(0)
+        return poller, recorder
+
+    return start
+
+
+@pytest.fixture
+def write(simulator):
+    """Give one item each of these numbers in turn."""
+
+    def write(*numbers, key=1):
+        for number in numbers:
+            simulator.put({"workflow_id": "wf", "timestamp": key, "number": number})
+
+    return write
+
+
+def numbers(events):
+    return [event.data["number"] for event in events]
+
+
+def codes(recorder):
+    return [error.code for error in recorder.errors]
+
+
+def read(**options):
+    return list(dynapoll.follow_table(30, lambda: True, **options))
+
+
+# Lineage
+
+
+@pytest.mark.parametrize("ends_with_records", [True, False])
+@pytest.mark.parametrize("looks_open", [True, False])
+def test_a_parent_is_read_through_its_last_page_before_its_children(
+    simulator, write, ends_with_records, looks_open
+):
+    simulator.page_size, simulator.ends_with_records = 2, ends_with_records
+    for first in (0, 5, 10):
+        write(*range(first, first + 5))
+        for shard in simulator.open_shards:
+            shard.looks_open = looks_open
+            simulator.roll_over(shard, children=2)
+    assert numbers(read(since="oldest")) == list(range(15))
+
+
+@pytest.mark.parametrize(("children", "late"), [(1, 1), (2, 1), (2, 2)])
+def test_a_child_that_is_listed_late_is_read_from_its_start(
+    simulator, start, write, clock, children, late
+):
+    _, recorder = start(interval=5)
+    simulator.roll_over(children=children, late=late)
+    for key in range(20):
+        write(key, key=key)
+    clock.advance(LISTED)
+    assert len(recorder.events) < 20
+    simulator.settle()
+    clock.advance(LISTED)
+    assert sorted(numbers(recorder.events)) == list(range(20))
+
+
+def test_a_finish_waits_for_the_child_of_a_closed_shard(simulator, start, write, clock):
+    poller, recorder = start()
+    simulator.roll_over(late=1)
+    write(1)
+    poller.finish(0)
+    clock.advance(10)
+    simulator.settle()
+    clock.advance(LISTED)
+    assert (poller.wait(5), numbers(recorder.events)) == (StopReason.FINISHED, [1])
+
+
+@pytest.mark.parametrize("left_out", [0, 1])
+def test_an_ancestor_that_one_listing_leaves_out_still_goes_first(simulator, write, left_out):
+    simulator.page_size = 1
+    for first in (0, 4):
+        write(*range(first, first + 4))
+        simulator.roll_over()
+    write(8)
+    simulator.left_out = {list(simulator.stream.shards)[left_out]}
+    assert numbers(read(since="oldest")) == list(range(9))
+
+
+def test_a_finished_shard_that_one_listing_leaves_out_is_not_read_again(
+    simulator, start, write, clock
+):
+    _, recorder = start(interval=5)
+    write(1)
+    [child] = simulator.roll_over()
+    clock.advance(LISTED)
+    simulator.left_out = {child.parent}
+    clock.advance(2 * LISTED)
+    assert (numbers(recorder.events), simulator.left_out) == ([1], set())
+
+
+def test_every_page_of_a_listing_is_read(simulator, write):
+    for number in range(105):
+        write(number)
+        simulator.roll_over()
+    assert numbers(read(since="oldest")) == list(range(105))
+
+
+def test_a_finished_shard_is_forgotten_once_it_is_not_listed(simulator, start, clock, store):
+    poller, _ = start(interval=5)
+    [child] = simulator.roll_over()
+    clock.advance(LISTED)
+    assert child.parent in json.loads(store.load())["state"]["shards"]
+    simulator.retention = 1
+    clock.advance(5 * LISTED)
+    poller.stop_polling()
+    assert list(json.loads(store.load())["state"]["shards"]) == [child.id]
+
+
+# Pages and iterators
+
+
+def test_a_long_run_of_empty_pages_only_delays_a_record(simulator, start, write, clock):
+    simulator.empty_pages = 40
+    _, recorder = start(interval=1)
+    write(1)
+    clock.advance(41)
+    assert numbers(recorder.events) == [1]
+
+
+def test_a_finish_reads_through_four_empty_pages_in_a_row(simulator, write):
+    simulator.empty_pages, simulator.page_size = 4, 1
+    write(1, 2, 3)
+    assert numbers(read(since="oldest")) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("earlier", [[], [1]])
+def test_an_expired_iterator_is_renewed_where_it_was(simulator, start, write, clock, earlier):
+    _, recorder = start(interval=1)
+    write(*earlier)
+    clock.advance(1)
+    write(2)
+    simulator.skew += 16 * 60
+    clock.advance(1)
+    assert (numbers(recorder.events), codes(recorder)) == ([*earlier, 2], [])
+    assert simulator.calls["GetShardIterator"] == 2
+
+
+def test_sequence_numbers_are_compared_as_numbers(simulator, write, store):
+    for number in range(12):
+        write(number)
+        assert numbers(read(since="oldest", checkpoint=store)) == [number]
+    assert {len(str(record.sequence)) for record in simulator.open_shards[0].records} == {21, 22}
+
+
+@pytest.mark.parametrize("operation", ["DescribeStream", "GetShardIterator", "GetRecords"])
+def test_throttling_is_waited_out(simulator, start, write, clock, operation):
+    simulator.failures[operation] = ["LimitExceededException"] * 3
+    _, recorder = start(stop_on_permanent_error=True)
+    write(1)
+    clock.advance(8)
+    assert [error.retry_in for error in recorder.errors] == [1, 2, 4]
+    assert numbers(recorder.events) == [1]
+
+
+def test_an_idle_shard_costs_one_call_an_interval(simulator, start, clock):
+    simulator.turn_on(shards=3)
+    start(interval=2)
+    clock.advance(2 * LISTED)
+    simulator.calls.clear()
+    clock.advance(60)
+    assert simulator.calls == {"GetRecords": 3 * 30, "DescribeStream": 2}
+
+
+@pytest.mark.parametrize("skew", [HOUR, -HOUR])
+def test_now_is_by_the_servers_clock(simulator, write, skew):
+    simulator.clock, simulator.skew = time.time, skew - 60
+    write(1)
+    simulator.skew = skew
+    events = dynapoll.follow_table(30, lambda: True)
+    write(2)
+    assert numbers(events) == [2]
+
+
+@pytest.mark.parametrize(
+    ("view", "new", "old"),
+    [
+        ("NEW_AND_OLD_IMAGES", 2, 1),
+        ("NEW_IMAGE", 2, None),
+        ("OLD_IMAGE", None, 1),
+        ("KEYS_ONLY", None, None),
+    ],
+)
+def test_each_view_gives_what_it_has(simulator, write, caplog, view, new, old):
+    simulator.turn_on(view)
+    write(1, 2)
+    _, event = read(since="oldest")
+    assert (event.timestamp, event.data.get("number")) == (1, new)
+    assert ((event.previous or {}).get("number"), len(caplog.records)) == (old, new is None)
+
+
+# Gaps
+
+
+def pass_hours(simulator, clock, hours):
+    """With a poller that keeps up: the server's clock runs fast, to spare it most listings."""
+    for _ in range(hours * 6):
+        simulator.skew += 570
+        clock.advance(30)
+
+
+def test_a_quiet_table_is_no_gap_though_its_position_is_trimmed(simulator, start, write, clock):
+    poller, first = start(interval=30)
+    write(1)
+    pass_hours(simulator, clock, 26)
+    poller.stop_polling()
+    write(2)
+    _, second = start()
+    assert simulator.open_shards[0].trimmed_through
+    assert (numbers(first.events + second.events), first.errors + second.errors) == ([1, 2], [])
+
+
+def test_a_quiet_run_saves_at_least_hourly(simulator, start, clock, store):
+    start(interval=30)
+    pass_hours(simulator, clock, 1)
+    for _ in range(3):
+        saves = len(store.saves)
+        pass_hours(simulator, clock, 1)
+        assert len(store.saves) > saves
+    after_a_crash = MemoryStore()
+    after_a_crash.save(store.load())
+    simulator.skew += 22 * HOUR
+    assert read(checkpoint=after_a_crash) == []
+
+
+def test_a_stop_of_under_a_day_is_no_gap(simulator, write, store):
+    read(checkpoint=store)
+    write(1)
+    simulator.roll_over()
+    write(2)
+    simulator.skew += DAY - 60
+    assert numbers(read(checkpoint=store)) == [1, 2]
+
+
+@pytest.mark.parametrize("lost", [[], [1]])
+def test_a_stop_of_over_a_day_is_a_gap_each_time_it_is_tried(simulator, write, store, lost):
+    read(checkpoint=store)
+    write(*lost)
+    simulator.skew += DAY + 60
+    for _ in range(2):
+        with pytest.raises(SourceError, match=r"from 2027.* to 2027.*backfill.*on_gap") as caught:
+            read(checkpoint=store)
+        assert caught.value.code == "Gap"
+
+
+@pytest.mark.parametrize("rolls_over", [False, True])
+def test_a_skipped_gap_is_reported_once_and_what_is_left_is_read(
+    simulator, start, write, clock, rolls_over
+):
+    start()[0].stop_polling()
+    write(1)
+    if rolls_over:
+        simulator.roll_over()
+    simulator.skew += 2 * HOUR
+    write(2)
+    simulator.skew += DAY - HOUR
+    _, recorder = start(on_gap="skip", interval=5)
+    clock.advance(5 * LISTED)
+    assert (codes(recorder), numbers(recorder.events)) == (["Gap"], [2])
+
+
+def test_a_shard_that_fails_for_a_day_is_a_gap_though_listings_work(simulator, start, write, clock):
+    poller, recorder = start(interval=30)
+    simulator.failures["GetRecords"] = ["InternalServerError"] * 10_000
+    write(1)
+    pass_hours(simulator, clock, 25)
+    simulator.failures.clear()
+    clock.advance(LISTED)
+    assert (poller.wait(5), poller.error.code) == (StopReason.SOURCE_ERROR, "Gap")
+    assert recorder.events == []
+
+
+def test_records_trimmed_under_a_live_iterator_are_a_gap(simulator, start, write, clock):
+    start()[0].stop_polling()
+    write(1)
+    simulator.skew += DAY - 60
+    simulator.failures["GetRecords"] = ["InternalServerError"]
+    poller, _ = start()
+    simulator.skew += 120
+    clock.advance(1)
+    assert (poller.wait(5), poller.error.code) == (StopReason.SOURCE_ERROR, "Gap")
+
+
+@pytest.mark.parametrize(("change", "words"), [("turn_off", "turned off"), ("turn_on", "replaced")])
+def test_a_stream_that_ends_is_drained_and_is_then_a_gap(
+    simulator, start, write, clock, change, words
+):
+    poller, recorder = start()
+    write(1)
+    simulator.roll_over()
+    write(2)
+    getattr(simulator, change)()
+    write(3)
+    clock.advance(LISTED)
+    assert (poller.wait(5), poller.error.code) == (StopReason.SOURCE_ERROR, "Gap")
+    assert words in str(poller.error)
+    assert numbers(recorder.events) == [1, 2]
+
+
+def test_skipping_goes_on_to_the_stream_that_replaces_it(simulator, start, write, clock):
+    _, recorder = start(on_gap="skip", interval=5)
+    write(1)
+    simulator.turn_off()
+    write(2)
+    clock.advance(LISTED)
+    simulator.turn_on()
+    write(3)
+    clock.advance(LISTED)
+    assert (codes(recorder).count("Gap"), numbers(recorder.events)) == (1, [1, 3])
