@@ -1,4 +1,5 @@
 import argparse
+import contextlib
 import os
 import platform
 import tempfile
@@ -6,10 +7,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 import dynapoll
-from tests.benchmarks import backlog, feed, live
+from tests.benchmarks import backlog, feed, live, streams
 from tests.support import servers
 
-GROUPS = {
+ON_DYNALITE = {
     "backlog": backlog.beside_peers,
     "scale": backlog.at_scale,
     "idle": backlog.idle,
@@ -18,6 +19,13 @@ GROUPS = {
     "feed": feed.serving,
     "savings": feed.savings,
 }
+GROUPS = ON_DYNALITE | {
+    "stream-backlog": streams.backlog,
+    "stream-subscriptions": streams.subscriptions,
+    "stream-shards": streams.many_shards,
+    "stream-backfill": streams.backfill,
+    "stream-crashes": streams.crashes,
+}
 
 
 def main():
@@ -25,17 +33,22 @@ def main():
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}; the default is all")
     parser.add_argument("--rounds", type=int, default=7, help="interleaved runs of each contestant")
     parser.add_argument("--chart", type=os.path.abspath, help="draw the backlog in this SVG file")
+    parser.add_argument("--size", type=float, default=1, help="scale the stream groups' work")
     options = parser.parse_args()
     if unknown := set(options.groups) - GROUPS.keys():
         parser.error(f"no such group: {min(unknown)}")
-    if not servers.find_dynalite():
+    groups = options.groups or GROUPS
+    if ON_DYNALITE.keys() & groups and not servers.find_dynalite():
         parser.error("needs Node and dynalite: npm install --prefix .ci --no-package-lock")
 
     for name in [name for name in os.environ if name.startswith(("AWS_", "DYNAPOLL_"))]:
         del os.environ[name]
     print(f"Python {platform.python_version()}, boto3 {version('boto3')}, {os.cpu_count()} cores")
-    for name in options.groups or GROUPS:
-        with servers.dynalite() as url, tempfile.TemporaryDirectory() as folder:
+    for name in groups:
+        # The others start their own servers. Until then, requests go where nothing listens.
+        nowhere = contextlib.nullcontext("http://127.0.0.1:1")
+        server = servers.dynalite() if name in ON_DYNALITE else nowhere
+        with server as url, tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
             os.environ.update(
                 AWS_ACCESS_KEY_ID="fake",
@@ -46,7 +59,8 @@ def main():
                 DYNAPOLL_ENDPOINT_URL=url,
                 PYTHONPATH=str(servers.ROOT),
             )
-            dynapoll.create_table()
+            if name in ON_DYNALITE:
+                dynapoll.create_table()
             print(f"\n{name}", flush=True)
             GROUPS[name](options)
             os.chdir(Path(folder).parent)

@@ -85,7 +85,8 @@ def _roll_over(simulator, chance):
 def _read_then_kill(child, seen, enough):
     run = []
     while len(seen) < enough or not run:
-        assert (line := child.stdout.readline()), "the follower ended by itself"
+        line = child.stdout.readline()
+        assert line, "the follower ended by itself"
         run.append(int(line))
         seen.add(run[-1])
     child.kill()
