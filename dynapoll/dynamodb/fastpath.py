@@ -5,7 +5,6 @@ which is most of the CPU of a query. Our calls send wire values, and decode thei
 else's calls on the same resource behave as boto3 documents.
 """
 
-import json
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -17,13 +16,13 @@ if TYPE_CHECKING:
     from botocore.client import BaseClient
     from botocore.model import OperationModel
 
-# Where a reply has its body as plain JSON values, with its length.
+# Where a reply has its body as text, for its caller to parse.
 UNPARSED = "Unparsed"
 # The operations whose replies skip botocore's parser, and what parses each instead.
 _PARSERS: dict[str, Callable[[str], Wire]] = {
     "Query": decode_page,
     "Scan": decode_page,
-    "GetRecords": lambda text: {UNPARSED: (json.loads(text), len(text))},
+    "GetRecords": lambda text: {UNPARSED: text},
 }
 
 # Unlike a threading.local, this tells greenlets apart even if gevent arrives after it.

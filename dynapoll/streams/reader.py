@@ -17,8 +17,9 @@ from dynapoll.errors import SourceError
 from dynapoll.streams import records, requests
 from dynapoll.streams.requests import Reply, Request
 
-# A page ends at 1,000 records or 1 MB. One of half that suggests that more are waiting.
-_LARGE_COUNT, _LARGE_BYTES = 500, 500_000
+# A page ends at 1 MB or 1,000 records, which are never smaller than this in all. So it suggests
+# that more are waiting.
+_LARGE_BYTES = 200_000
 # A stream whose label is this close to its table's making came with the table.
 _SAME_MOMENT = 2
 
@@ -109,21 +110,19 @@ class Reader:
 
     def _get_records(self, request: requests.GetRecords) -> requests.Records:
         reply = call_stream(self._table, "get_records", ShardIterator=request.iterator)
-        page, size = reply[UNPARSED]
+        page = records.RecordsPage(reply[UNPARSED])
         config, keys, actions = self._config, request.keys, self._config.actions
         after, since = int(request.after or -1), request.since or 0
         events, places, place = [], [], None
-        # A reply with no Records is a bad one. It mustn't pass for the end of the shard.
-        for record in page["Records"]:
+        for record in page:
             write = record["dynamodb"]
             place = write["SequenceNumber"], write["ApproximateCreationDateTime"]
             is_new = place[1] >= since and int(place[0]) > after
             if is_new and (action := records.action_of(record)) in actions:
                 events.append(records.record_event(record, action, config, keys))
                 places.append(place)
-        is_large = len(page["Records"]) >= _LARGE_COUNT or size >= _LARGE_BYTES
-        iterator = page.get("NextShardIterator") or None
-        return requests.Records(_date(reply), events, places, place, iterator, is_large)
+        is_large = len(reply[UNPARSED]) >= _LARGE_BYTES
+        return requests.Records(_date(reply), events, places, place, page.next_iterator, is_large)
 
     def _scan(self, request: requests.Scan, limit: int | None) -> requests.Items:
         params: Wire = {"Limit": limit} if limit else {}

@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import json
+import re
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -13,6 +15,33 @@ from dynapoll.streams.requests import KeyNames
 
 _ACTIONS = {"INSERT": "insert", "MODIFY": "modify", "REMOVE": "remove"}
 _EXPIRY = "dynamodb.amazonaws.com"
+_RECORDS = re.compile(r'"Records"\s*:\s*\[\s*').search
+_SEPARATOR = re.compile(r"[\s,]*").match
+_parse_at = json.JSONDecoder().raw_decode
+
+
+class RecordsPage:
+    """The body of a ``GetRecords`` reply, which parses a record at a time as it is iterated.
+
+    Parsing it whole would make some 20,000 small dicts, and cost half as much CPU again.
+    """
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        # Known once it has been iterated. None at the end of a closed shard.
+        self.next_iterator: str | None = None
+
+    def __iter__(self) -> Iterator[Wire]:
+        # Every attribute's value is an object, so nothing else in a reply can look like this.
+        if (opening := _RECORDS(text := self._text)) is None:
+            raise ValueError("no Records")  # It mustn't pass for the end of the shard.
+        at = opening.end()
+        while text[at] != "]":
+            record, at = _parse_at(text, at)
+            yield record
+            at = _SEPARATOR(text, at).end()  # type: ignore[union-attr]
+        rest = json.loads(text[: opening.end()] + text[at:])
+        self.next_iterator = rest.get("NextShardIterator") or None
 
 
 def action_of(record: Wire) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping
+from datetime import datetime
 from functools import partial
 from typing import Any, Self
 
@@ -25,17 +26,22 @@ class TableSource:
     def __init__(self, config: Config, since: object = None, backfill: bool = False) -> None:
         """Without ``since``, it starts from the moment of this call."""
         self.identity: Mapping[str, str | None] = {"stream of": config.table_name}
-        self.lag: float | None = None
         self._config = config
         self._reader = Reader(config)
         self._has_read = self._has_warned = False
         # What to add to real_monotonic() for the server's time.
         self._server_offset = 0.0
+        # When the last event was written and delivered.
+        self._last: tuple[datetime, float] | None = None
         self._start_at(Start.of(since, backfill), None)
 
     @property
     def lanes(self) -> Collection[str]:
         return self._cursor.lanes
+
+    @property
+    def lag(self) -> float | None:
+        return None if (last := self._last) is None else max(last[1] - last[0].timestamp(), 0)
 
     def next_step(self, lane: str, now: float) -> SourceStep[DynamoDbEvent]:
         plan = self._cursor.lanes[lane]
@@ -58,7 +64,7 @@ class TableSource:
     def delivered(self, event: DynamoDbEvent) -> None:
         self._cursor.on_delivered(event)
         if event.written_at is not None:
-            self.lag = max(real_monotonic() + self._server_offset - event.written_at.timestamp(), 0)
+            self._last = event.written_at, real_monotonic() + self._server_offset
 
     def finish(self, reason: StopReason, now: float) -> None:
         self._cursor.finish(reason)
