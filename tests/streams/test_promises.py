@@ -152,8 +152,14 @@ class Promises(RuleBasedStateMachine):
         self.clock.time += seconds
         if seconds > HOUR:
             self.server.settle()
+        if "since" in self.start and self.store.load() is None:
+            self.owe_from_the_oldest()
 
     # The poller.
+
+    def owe_from_the_oldest(self):
+        """But for the last hour of the stream's reach, which is being trimmed as it is read."""
+        self.first_owed = sum(write.time < self.clock.time - DAY + HOUR for write in self.writes)
 
     def start_run(self):
         if self.store.load() is None:
@@ -161,7 +167,7 @@ class Promises(RuleBasedStateMachine):
             self.read_through = self.clock.time
             if "since" in self.start:
                 self.read_through -= DAY - HOUR
-                self.first_owed = sum(write.time < self.read_through for write in self.writes)
+                self.owe_from_the_oldest()
             self.restarted = False
         self.driver = Driver(self.config, self.store, self.clock, self.chance, **self.start)
 
