@@ -4,6 +4,8 @@ The scan is consistent, and the stream is read from before it began. A scanned p
 the stream has caught up with its read. An item that the stream has delivered by then is left out:
 the stream's version is no older, and all later ones follow it. Any other is current, or will be
 followed by the write that changes it.
+
+A stream with no new images can't stand in for the scan, so it is read only afterwards.
 """
 
 from typing import TYPE_CHECKING
@@ -34,12 +36,11 @@ class Scanner:
         return self._cursor.position.backfill
 
     def streamed(self, event: DynamoDbEvent, time: float) -> None:
-        """The stream has delivered this. Keys alone don't stand in for an item that exists."""
+        """The stream has delivered this."""
         assert self._cursor.position is not None
-        if self._cursor.has_new_images or event.action in {"remove", "expire"}:
-            self._backfill.streamed.add(key := (event.workflow_id, event.timestamp))
-            if time <= (self._cursor.position.since or 0) + 2 * SLACK:
-                self._backfill.early.add(key)
+        self._backfill.streamed.add(key := (event.workflow_id, event.timestamp))
+        if time <= (self._cursor.position.since or 0) + 2 * SLACK:
+            self._backfill.early.add(key)
 
     def _scan(self) -> Plan[None]:
         cursor, backfill = self._cursor, self._backfill
@@ -49,7 +50,7 @@ class Scanner:
                 pages.append((yield Scan(cursor.keys, pages[-1].more)))
             line = cursor.draw_line(SCAN, pages[-1].date + 1)
             yield Wait(hurry=True)
-            while not cursor.has_crossed(line):
+            while cursor.has_new_images and not cursor.has_crossed(line):
                 yield Wait()
             del cursor.open_lines[SCAN]
             while pages:

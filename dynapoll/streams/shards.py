@@ -62,6 +62,8 @@ class ShardReader:
         return by_record or (self._shard.is_growing and self._empty_since_line >= line.number)
 
     def _read_to_end(self) -> Plan[None]:
+        while self._at.backfill is not None and not self._cursor.has_new_images:
+            yield Wait()  # Or a scanned item could follow the only news that it has changed.
         refusal = None
         while (opened := (yield from self._open())) is not None:
             while self._shard.awaits_listing:

@@ -223,6 +223,23 @@ def test_each_view_gives_what_it_has(simulator, write, caplog, view, new, old):
     assert ((event.previous or {}).get("number"), len(caplog.records)) == (old, new is None)
 
 
+def test_with_keys_only_a_scanned_item_comes_before_the_news_that_it_changed(simulator, write):
+    simulator.turn_on("KEYS_ONLY")
+    write(1)
+    simulator.skew += 60
+    answer = simulator.answer
+
+    def write_after_the_scan(operation, body):
+        reply = answer(operation, body)
+        if operation == "Scan":
+            write(2)
+        return reply
+
+    simulator.answer = write_after_the_scan
+    events = read(backfill=True)
+    assert [(e.action, e.data.get("number")) for e in events] == [("backfill", 1), ("modify", None)]
+
+
 # Gaps
 
 
