@@ -140,7 +140,8 @@ class Promises(RuleBasedStateMachine):
     def fail(self, operation, code):
         self.server.failures[operation] = [code] * 2
 
-    @precondition(lambda self: len(self.writes) > 16)
+    # A run can't tell that a stream was replaced before it first saw the table.
+    @precondition(lambda self: len(self.writes) > 16 and self.store.load())
     @rule()
     def replace_the_stream(self):
         self.server.settle()
