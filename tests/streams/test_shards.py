@@ -240,6 +240,19 @@ def test_with_keys_only_a_scanned_item_comes_before_the_news_that_it_changed(sim
     assert [(e.action, e.data.get("number")) for e in events] == [("backfill", 1), ("modify", None)]
 
 
+def test_an_item_written_just_before_a_backfill_comes_once_through_a_restart(
+    simulator, stack, clock, write, store
+):
+    write(1)
+    simulator.failures["Scan"] = ["InternalServerError"]
+    recorder = EventRecorder(poller := stack.enter_context(dynapoll.TablePoller(clock=clock)))
+    poller.start_polling(checkpoint=store, backfill=True)
+    clock.advance(0)
+    poller.stop_polling()
+    assert [event.action for event in recorder.events] == ["insert"]
+    assert read(checkpoint=store) == []
+
+
 # Gaps
 
 
