@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from dynapoll import _lazy
 
 if TYPE_CHECKING:
+    from dynapoll.checkpoints.local import CheckpointStore
     from dynapoll.config import Config, configure, load_config
     from dynapoll.dynamodb.resource import get_dynamodb_resource, reset_dynamodb_resource
     from dynapoll.errors import (
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
         SourceError,
     )
     from dynapoll.events import AgentSpanEvent, DynamoDbEvent, ToolCallEvent
-    from dynapoll.polling.checkpoint import CheckpointStore
     from dynapoll.polling.machine import Stats
     from dynapoll.polling.poller import Subscription
     from dynapoll.polling.source import StopReason
@@ -38,7 +38,7 @@ else:
             "dynamodb.resource": "get_dynamodb_resource reset_dynamodb_resource",
             "errors": "CheckpointError ConfigError DynapollError InputError ReceiverError "
             "SourceError",
-            "polling.checkpoint": "CheckpointStore",
+            "checkpoints.local": "CheckpointStore",
             "polling.poller": "Subscription",
             "polling.machine": "Stats",
             "polling.source": "StopReason",

@@ -37,12 +37,39 @@ def replace_text(path: Path, text: str, mode: int = 0o666) -> None:
         raise
 
 
+def append_text(path: Path, text: str) -> None:
+    """Add to a file that exists. A crash can leave any first part of ``text``."""
+    size = path.stat().st_size
+    try:
+        with open(path, "ab") as file:
+            file.write(text.encode())
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.truncate(path, size)
+        raise
+
+
 def parse_versioned(text: str | bytes, kind: str, version: int) -> dict[str, Any]:
     """Open one of our JSON formats, or raise a ``ValueError`` that completes "The file …"."""
+    document, _, rest = first_document(text)
+    if rest.strip():
+        raise ValueError("is damaged: there is more after its JSON")
+    return check_versioned(document, kind, version)
+
+
+def first_document(stored: str | bytes) -> tuple[Any, int, str]:
+    """The JSON that it starts with, the length of that, and the text that follows."""
     try:
-        document = json.loads(text)
+        text = stored if isinstance(stored, str) else stored.decode(json.detect_encoding(stored))
+        document, end = json.JSONDecoder().raw_decode(text := text.lstrip())
     except (ValueError, RecursionError) as error:
         raise ValueError(f"is damaged: it isn't JSON ({error})") from error
+    return document, end, text[end:]
+
+
+def check_versioned(document: Any, kind: str, version: int) -> dict[str, Any]:
     if not isinstance(document, dict) or document.get("format") != kind:
         raise ValueError(f"is damaged, or isn't in the {kind} format")
     found = document.get("version")

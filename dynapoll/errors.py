@@ -92,5 +92,6 @@ def restated(error: SourceError, **changes: Any) -> SourceError:
     """A copy with these attributes changed. An error that someone else holds is left as it is."""
     new = copy.copy(error).with_traceback(error.__traceback__)
     new.__cause__ = error.__cause__
-    vars(new).update(changes)
+    for name, value in changes.items():
+        setattr(new, name, value)
     return new

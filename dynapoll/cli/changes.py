@@ -13,11 +13,13 @@ from dynapoll._extras import require
 from dynapoll._text import printable
 from dynapoll.changes import Change, ChangeLog, Grant, create_app, keys, open_change_log
 from dynapoll.changes.board import Filter
-from dynapoll.changes.client.poller import DIALECTS, Feed, feed_pace
+from dynapoll.changes.client.poller import DIALECTS, Feed, feed_config
 from dynapoll.changes.client.transport import UNREACHABLE
 from dynapoll.changes.model import DEFAULT_PATH
+from dynapoll.checkpoints.targets import checkpoint_for
 from dynapoll.cli.arguments import parse_fields, takes
 from dynapoll.cli.serving import until_signalled
+from dynapoll.config.parts import Pace
 from dynapoll.polling.follower import Follower, LoopOptions
 from dynapoll.terminal import exits, flags
 from dynapoll.terminal.console import Console
@@ -140,12 +142,12 @@ def watch(url: str, since: str | None, dialect: str, **options: Any) -> int:
     if not (key := os.environ.get("DYNAPOLL_API_KEY", "").strip()):
         raise click.UsageError("Set DYNAPOLL_API_KEY to a key of this feed.")
     feed = Feed(url, key, Filter(options["status"], options["project"]), dialect)
-    pace = feed_pace(flags.settings_from(options) | {"stop_on_permanent_error": True})
+    config = feed_config(flags.settings_from(options) | {"stop_on_permanent_error": True})
     loop = LoopOptions(
-        checkpoint=options["checkpoint"],
         timeout=flags.timeout_from(options),
         until=(lambda: True) if options["no_follow"] else None,
         on_error=console.backing_off,
+        on_quiet=console.standing_by,
         fatal_at_first={UNREACHABLE, "404"},
     )
 
@@ -156,8 +158,10 @@ def watch(url: str, since: str | None, dialect: str, **options: Any) -> int:
             console.text(change.to_json())
 
     if console.for_people and not options["no_follow"]:
-        console.note(f"Watching {printable(feed.url)}, every {pace.interval:g} s or slower…")
-    caught = drain(Follower(feed.url, feed.source(since), pace, loop), show)
+        console.note(f"Watching {printable(feed.url)}, every {config.interval:g} s or slower…")
+    source = feed.source(since)
+    kept = checkpoint_for(options["checkpoint"], source, config, of_table=False)
+    caught = drain(Follower(feed.url, source, Pace.of(config), kept, loop), show)
     return exits.INTERRUPTED if caught == signal.SIGINT else exits.OK
 
 

@@ -94,6 +94,10 @@ class Config:
             values.or_off(values.positive_seconds), "End after this long with no event."
         ),
     )
+    lease: float = attrs.field(
+        default=10.0,
+        metadata=_takes(values.lease, "How long a shared checkpoint's silent holder keeps it."),
+    )
     actions: tuple[str, ...] = attrs.field(
         default=("insert", "modify"),
         metadata=_takes(

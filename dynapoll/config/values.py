@@ -167,3 +167,9 @@ def on_gap(value: object) -> str:
     if (word := str(value).strip().lower()) not in {"stop", "skip"}:
         raise ValueError("stop or skip")
     return word
+
+
+def lease(value: object) -> float:
+    if not 1 <= (number := _duration(value)) <= _MAX_SECONDS:
+        raise ValueError("1 s or more, since it is renewed three times over in that time")
+    return number

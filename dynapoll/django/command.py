@@ -8,9 +8,10 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import connections
 
 from dynapoll._text import quoted
+from dynapoll.checkpoints.local import CheckpointStore
+from dynapoll.checkpoints.targets import CheckpointTarget
 from dynapoll.errors import DynapollError
 from dynapoll.events import DynamoDbEvent
-from dynapoll.polling.checkpoint import CheckpointStore, CheckpointTarget
 from dynapoll.terminal import exits, flags, tail
 from dynapoll.terminal.console import Console
 

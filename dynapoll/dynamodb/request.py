@@ -13,7 +13,11 @@ from dynapoll.dynamodb.resource import Link, connect, is_aws, renew, streams_cli
 
 def call(table: Table, operation: str, **params: Any) -> Wire:
     """Make one request on the table, in wire values. Raises ``SourceError``."""
-    params["TableName"] = table.name
+    return call_on_tables(table, operation, TableName=table.name, **params)
+
+
+def call_on_tables(table: Table, operation: str, **params: Any) -> Wire:
+    """The same, for an operation that takes no ``TableName``."""
     return _call(table, lambda link: link.resource.meta.client, operation, params)
 
 

@@ -40,11 +40,10 @@ class CallbackRun(Run[E], Generic[E]):
         previous: "CallbackRun[E] | None",
     ) -> None:
         """Raises if the checkpoint is bad, unless an earlier run may still be writing it."""
-        super().__init__(name, source, pace, clock)
+        super().__init__(name, source, pace, clock, checkpoint)
         self.announced = False
         self._stop_on_receiver_error = pace.stop_on_receiver_error
         self._audience = audience
-        self._checkpoint = checkpoint
         # The runs that must close before this one calls anybody, oldest first.
         self._earlier: list[CallbackRun[E]] = [*previous._earlier, previous] if previous else []
         self._resumed = self._saved = False
@@ -59,7 +58,7 @@ class CallbackRun(Run[E], Generic[E]):
         previous = next((run for run in reversed(self._earlier) if run._resumed), None)
         if previous is not None and previous.source.identity == self.source.identity:
             self.source.carry_on(previous.source)
-        self._checkpoint.open()
+        self._checkpoint.open(self)
         self._resumed = True
 
     def _main(self) -> None:
@@ -75,6 +74,7 @@ class CallbackRun(Run[E], Generic[E]):
         if not self._resumed:
             self._resume()
         self._earlier = []
+        super()._load()
 
     def _deliver(self, events: Iterator[E]) -> None:
         signal, sender, counts = (
@@ -110,8 +110,8 @@ class CallbackRun(Run[E], Generic[E]):
             self._report(failure)
         return self._stop_on_receiver_error
 
-    def _save(self) -> None:
-        self._checkpoint.save()
+    def _use_store(self, job: Callable[[], None]) -> None:
+        job()
 
     def _report(self, error: DynapollError) -> None:
         self._machine.counts.errors += 1

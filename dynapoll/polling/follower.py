@@ -21,8 +21,9 @@ from dynapoll.errors import (
     InputError,
     SourceError,
 )
-from dynapoll.polling.checkpoint import Checkpoint, CheckpointTarget
+from dynapoll.polling.checkpoint import Checkpoint
 from dynapoll.polling.clock import Clock, SystemClock
+from dynapoll.polling.machine import Stats
 from dynapoll.polling.run import Run, log_error, logger
 from dynapoll.polling.source import E, Source, StopReason
 from dynapoll.polling.sync import WAIT_SLICE
@@ -35,12 +36,12 @@ _Job: TypeAlias = Callable[[], Iterable[E] | None]
 class LoopOptions:
     """What the caller asks of a loop. The functions are called on the caller's thread."""
 
-    checkpoint: CheckpointTarget | None = None
     timeout: float | None = None
     until: Callable[[], object] | None = None
     on_error: Callable[[DynapollError], None] = log_error
-    # Called whenever an interval passes with nothing to deliver, once a read has worked.
-    on_quiet: Callable[[], None] | None = None
+    # Called whenever an interval passes with nothing to deliver, once a read has worked or
+    # while standing by.
+    on_quiet: Callable[[Stats], None] | None = None
     # Error codes that mean a wrong address, if they come before any read has worked.
     fatal_at_first: Set[str] = frozenset()
 
@@ -58,13 +59,18 @@ class LoopOptions:
 
 class _LoopRun(Run[E], Generic[E]):
     def __init__(
-        self, name: str, source: Source[E], pace: Pace, clock: Clock, options: LoopOptions
+        self,
+        name: str,
+        source: Source[E],
+        pace: Pace,
+        clock: Clock,
+        checkpoint: Checkpoint,
+        options: LoopOptions,
     ) -> None:
-        super().__init__(name, source, pace, clock)
+        super().__init__(name, source, pace, clock, checkpoint)
         self.save_failure: CheckpointError | None = None
         self._options = options
         self._interval = pace.interval
-        self._checkpoint = Checkpoint(options.checkpoint, source)
         # None says that the run has ended.
         self._mail: queue.SimpleQueue[_Job[E] | DynapollError | None] = queue.SimpleQueue()
         self._job_is_out = False
@@ -75,15 +81,12 @@ class _LoopRun(Run[E], Generic[E]):
     def _is_heard(self) -> bool:
         return True
 
-    def _load(self) -> None:
-        """The caller has done that, before it started this thread."""
-
     def _deliver(self, events: Iterator[E]) -> None:
         self._hand_over(lambda: events)
 
-    def _save(self) -> None:
-        if self._options.checkpoint is not None:
-            self._hand_over(self._checkpoint.save)
+    def _use_store(self, job: Callable[[], None]) -> None:
+        if self._checkpoint.is_kept:
+            self._hand_over(job)
 
     def _report(self, error: DynapollError) -> None:
         self._mail.put(error)
@@ -103,7 +106,7 @@ class _LoopRun(Run[E], Generic[E]):
         if self._options.timeout is not None:
             self._deadline = real_monotonic() + self._options.timeout
         left_early = False
-        self._checkpoint.open()
+        self._checkpoint.open(self)
         try:
             yield from self._serve()
         except GeneratorExit:
@@ -151,13 +154,15 @@ class _LoopRun(Run[E], Generic[E]):
     def _next_message(self) -> _Job[E] | DynapollError | None:
         """``None`` if an interval passes without one."""
         quiet_at = real_monotonic() + self._interval
-        while (left := quiet_at - real_monotonic()) > 0:
+        left = self._interval
+        while left > 0:
+            self._checkpoint.tend()
             try:
                 return self._mail.get(timeout=min(left, self._time_left(), WAIT_SLICE))
             except queue.Empty:
-                pass
-        if self._options.on_quiet and self.stats.polls:
-            self._options.on_quiet()
+                left = quiet_at - real_monotonic()
+        if self._options.on_quiet and ((stats := self.stats).polls or stats.standing_by):
+            self._options.on_quiet(stats)
         return None
 
     def _time_left(self) -> float:
@@ -180,10 +185,11 @@ class Follower(Generic[E]):
         name: str,
         source: Source[E],
         pace: Pace,
+        checkpoint: Checkpoint,
         options: LoopOptions,
         clock: Clock | None = None,
     ) -> None:
-        self._run = _LoopRun(name, source, pace, clock or SystemClock(), options)
+        self._run = _LoopRun(name, source, pace, clock or SystemClock(), checkpoint, options)
         # Only this object refers to it, so dropping this object closes it at once.
         self._events = self._run.events()
         self._in_with = self._was_left = False

@@ -18,6 +18,11 @@ MOST_READS = 16
 _FIRST_BACKOFF = 1.0
 
 
+def backoff(pace: Pace, failures: int) -> float:
+    """The wait after this many failures in a row: 1, 2, 4… seconds, up to ``max_backoff``."""
+    return jittered(doubled(_FIRST_BACKOFF, failures - 1, pace.max_backoff), pace.jitter)
+
+
 class _Awaits(enum.Enum):
     REPLY = enum.auto()
     INTERVAL = enum.auto()
@@ -67,6 +72,7 @@ class Lanes:
         if names is not self._names:
             self._names = names
             self._lanes = {name: self._lanes.get(name) or Lane(name) for name in names}
+            self._unsent = deque(send for send in self._unsent if send.lane in self)
 
     def soonest(self) -> Lane:
         return min(self._lanes.values(), key=attrgetter("due"))
@@ -100,9 +106,8 @@ class Lanes:
         lane.awaits, lane.due = _Awaits.INTERVAL, min(now + jittered(wait, pace.jitter), latest)
 
     def back_off(self, lane: Lane, now: float, retry_after: float | None) -> float:
-        """Wait 1, 2, 4… seconds, up to ``max_backoff``. Returns the wait."""
-        wait = doubled(_FIRST_BACKOFF, lane.failures - 1, self._pace.max_backoff)
-        wait = max(jittered(wait, self._pace.jitter), retry_after or 0)
+        """Returns the wait."""
+        wait = max(backoff(self._pace, lane.failures), retry_after or 0)
         lane.awaits = _Awaits.RETRY_AFTER if retry_after else _Awaits.BACKOFF
         lane.due = now if lane.owed_a_try and not retry_after else now + wait
         return wait

@@ -5,7 +5,8 @@ phase is in this file. Invariants:
 
 - The first reason to end wins, except that a failure outranks any other.
 - Once there is a reason, no event starts, no read goes out, and the next step is ``CLOSE``.
-- A page is delivered whole, then saved, before the source is asked or told anything else.
+- A page is delivered whole, and saved, before the source is asked or told anything else.
+- Nothing is read or delivered unless the checkpoint is ours and loaded, and its last save worked.
 - A reply is taken in only while someone listens, so what nobody heard is never passed over.
 """
 
@@ -19,8 +20,9 @@ from typing import Any, Generic, TypeAlias
 import attrs
 
 from dynapoll.config.parts import Pace
-from dynapoll.errors import DynapollError, SourceError, restated
-from dynapoll.polling.lanes import Lane, Lanes, Send
+from dynapoll.errors import CheckpointError, DynapollError, SourceError, restated
+from dynapoll.polling.checkpoint import Checkpoint, Standing
+from dynapoll.polling.lanes import Lane, Lanes, Send, backoff
 from dynapoll.polling.source import (
     CaughtUp,
     E,
@@ -41,6 +43,8 @@ _HOLD_WARNING_AFTER = 3.0
 
 class Phase(enum.Enum):
     NEW = enum.auto()
+    STANDING_BY = enum.auto()  # Another process may hold the checkpoint.
+    PAUSED = enum.auto()  # Backing off, since the checkpoint's store failed
     LOADING = enum.auto()  # Resuming from an earlier run or a checkpoint
     READING = enum.auto()  # Sending reads, and sleeping until a reply or a lane's time comes
     HOLDING = enum.auto()  # There is something to deliver, and nobody to deliver it to yet.
@@ -97,6 +101,7 @@ class Stats:
     errors: int = 0
     last_success: datetime | None = None
     lag: float | None = None
+    standing_by: bool = False
 
 
 @attrs.define
@@ -111,7 +116,9 @@ class Counts:
 
 
 class Machine(Generic[E]):
-    def __init__(self, source: Source[E], pace: Pace, is_heard: Callable[[], bool]) -> None:
+    def __init__(
+        self, source: Source[E], pace: Pace, is_heard: Callable[[], bool], checkpoint: Checkpoint
+    ) -> None:
         """``is_heard`` says whether anyone is listening for events just now."""
         self.phase = Phase.NEW
         self.counts = Counts()
@@ -119,6 +126,12 @@ class Machine(Generic[E]):
         self._source = source
         self._pace = pace
         self._is_heard = is_heard
+        self._checkpoint = checkpoint
+        # Its errors, each with whether to pause for it.
+        self._store_news: deque[tuple[DynapollError, bool]] = deque()
+        self._store_failures = 0
+        self._paused_until = -inf
+        self._unsaved = False
         # Holds one item, set with setdefault so that the first reason wins.
         self._ending: dict[None, Ending] = {}
         # A new object for each call of finish(), and the last one passed on to the source.
@@ -128,7 +141,7 @@ class Machine(Generic[E]):
         self._page: deque[E] = deque()
         # The lane that gave the page, which is asked again before any other.
         self._turn: Lane | None = None
-        # When idleness counts from. None until the page that renews it has been saved.
+        # When idleness counts from. None until reading begins again.
         self._last_news: float | None = None
         self._is_idle = False
         self._warn_at: float | None = None
@@ -148,6 +161,18 @@ class Machine(Generic[E]):
     def answer(self, send: Send, outcome: Reply | SourceError) -> None:
         self._outcomes.append((send, outcome))
 
+    def tell(self, error: DynapollError, *, pause: bool) -> None:
+        self._store_news.append((error, pause))
+
+    # For whoever carries out LOAD.
+
+    def start_over(self) -> None:
+        """The source has been put back, so all that was read for it is void."""
+        self.lanes.keep(())
+        self._page.clear()
+        self._turn, self._finish_told = None, None
+        self._unsaved = self._is_idle = False
+
     # Outputs.
 
     @property
@@ -157,7 +182,10 @@ class Machine(Generic[E]):
     def hand_out(self) -> Iterator[E]:
         """The rest of the page. An event counts as delivered when the next is asked for."""
         page, ending, delivered = self._page, self._ending, self._source.delivered
-        while page and not ending:
+        admit = self._checkpoint.admit if self._checkpoint.is_kept else None
+        for _ in range(min(len(page), self._checkpoint.batch or len(page))):
+            if ending or (admit and not admit()) or ending:  # Admitting can take a while.
+                return
             yield page[0]
             delivered(page.popleft())
 
@@ -166,6 +194,8 @@ class Machine(Generic[E]):
             # Even if it is stopped already: the next run may carry on from this one.
             self.phase = Phase.LOADING
             return Do.LOAD
+        if self.phase is Phase.SAVING and not self._store_news:
+            self._store_failures = 0
         # In this order, so that a receiver that came before finish() was called is seen.
         finishing, heard = self._finish_asked is not None, self._is_heard()
         if not heard and (finishing or self.counts.events):
@@ -181,25 +211,45 @@ class Machine(Generic[E]):
             self.phase = Phase.CLOSED
             self._outcomes.clear()
             return Do.CLOSE
-        match self.phase:
-            case Phase.READING:
-                return self._read(now, heard)
-            case Phase.HOLDING if not heard:
-                return self._hold(now)
-            case Phase.HOLDING if self._page:
-                self.phase = Phase.DELIVERING
-                return Do.DELIVER
-            case Phase.DELIVERING if self._page:
-                self._begin_holding(now)
-            case Phase.DELIVERING:
-                self.lanes.tell_of_news()
-                self.phase, self._last_news = Phase.SAVING, None
-                return Do.SAVE
-            case Phase.SAVING | Phase.REPORTING if self._last_news is not None:
-                self.phase = Phase.READING
-            case _:
-                self.phase, self._last_news = Phase.READING, now
-        return None
+        if self._store_news:
+            return self._report_on_store(*self._store_news.popleft(), now)
+        if (standing := self._checkpoint.standing) is Standing.STANDING_BY:
+            return self._leave_reading(Phase.STANDING_BY, Sleep(None))
+        if now < self._paused_until:
+            return self._leave_reading(Phase.PAUSED, Sleep(self._paused_until))
+        if standing is Standing.TO_LOAD:
+            return self._leave_reading(Phase.LOADING, Do.LOAD)
+        if self._unsaved:
+            self.phase, self._unsaved = Phase.SAVING, False
+            return Do.SAVE
+        if not heard and (
+            self._page or (self._outcomes and isinstance(self._outcomes[0][1], Reply))
+        ):
+            return self._hold(now)
+        if self._page:
+            self._unsaved = True
+            self.lanes.tell_of_news()
+            return self._leave_reading(Phase.DELIVERING, Do.DELIVER)
+        self.phase = Phase.READING
+        if self._last_news is None:
+            self._last_news = now
+        return self._read(now, heard)
+
+    def _leave_reading(self, phase: Phase, step: Step) -> Step:
+        """For a phase whose time doesn't count as idleness."""
+        self.phase, self._last_news = phase, None
+        return step
+
+    def _report_on_store(self, error: DynapollError, pause: bool, now: float) -> Report:
+        if isinstance(error, CheckpointError):
+            self.crash(error)
+        elif pause and isinstance(error, SourceError):
+            self._store_failures += 1
+            wait = backoff(self._pace, self._store_failures)
+            self._paused_until, self._unsaved = now + wait, True
+            error = restated(error, attempt=self._store_failures, retry_in=wait)
+        self.phase = Phase.REPORTING
+        return Report(error)
 
     def _read(self, now: float, heard: bool) -> Step | None:
         lanes = self.lanes
@@ -218,8 +268,7 @@ class Machine(Generic[E]):
         if not self._outcomes:
             return Sleep(None if lane.due == inf else lane.due)
         if not heard and isinstance(self._outcomes[0][1], Reply):
-            self._begin_holding(now)
-            return None
+            return None  # It has only just come.
         return self._take_outcome(*self._outcomes.popleft(), now)
 
     def _take_outcome(self, send: Send, outcome: Reply | SourceError, now: float) -> Step | None:
@@ -257,8 +306,7 @@ class Machine(Generic[E]):
                 self._page.extend(events)
                 self._turn = lane
                 self.lanes.wake_waiting()
-                self.phase = Phase.DELIVERING if events else Phase.SAVING
-                return Do.DELIVER if events else Do.SAVE
+                self._unsaved = not events
             case Fail(error):
                 return self._back_off(lane, error, now)
             case Notice(error):
@@ -292,11 +340,10 @@ class Machine(Generic[E]):
         self.phase = Phase.REPORTING
         return Report(error)
 
-    def _begin_holding(self, now: float) -> None:
-        self.phase, self._warn_at = Phase.HOLDING, now + _HOLD_WARNING_AFTER
-
     def _hold(self, now: float) -> Step:
+        if self.phase is not Phase.HOLDING:
+            self._warn_at = now + _HOLD_WARNING_AFTER
         if self._warn_at is not None and now >= self._warn_at:
             self._warn_at = None
             return Do.WARN_OF_HOLD
-        return Sleep(self._warn_at)
+        return self._leave_reading(Phase.HOLDING, Sleep(self._warn_at))

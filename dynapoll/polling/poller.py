@@ -13,7 +13,7 @@ from dynapoll._monotonic import real_monotonic
 from dynapoll.config.parts import Pace
 from dynapoll.errors import DynapollError, StateError
 from dynapoll.polling.callbacks import Audience, CallbackRun
-from dynapoll.polling.checkpoint import Checkpoint, CheckpointTarget
+from dynapoll.polling.checkpoint import Checkpoint
 from dynapoll.polling.clock import Clock, SystemClock
 from dynapoll.polling.machine import Stats
 from dynapoll.polling.signals import PollerSignal, check_callback, only_of_types
@@ -194,14 +194,13 @@ class Poller(Generic[E]):
         name: str,
         source: Source[E],
         pace: Pace,
-        target: CheckpointTarget | None,
+        checkpoint: Checkpoint,
     ) -> None:
         with self._start_lock:
             self._refuse_if_disposed()
             previous = self._run
             if previous and not previous.ending and previous.source.identity == source.identity:
                 return
-            checkpoint = Checkpoint(target, source)
             run = CallbackRun(name, source, pace, self._clock, self._audience, checkpoint, previous)
             if previous is not None and not previous.ending:
                 start.replaced = previous

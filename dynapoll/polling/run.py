@@ -8,7 +8,7 @@ import abc
 import atexit
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Generic
 
 import attrs
@@ -18,6 +18,7 @@ from dynapoll._monotonic import real_monotonic
 from dynapoll._text import printable
 from dynapoll.config.parts import Pace
 from dynapoll.errors import DynapollError, SourceError
+from dynapoll.polling.checkpoint import Checkpoint, Standing
 from dynapoll.polling.clock import Clock
 from dynapoll.polling.lanes import Send
 from dynapoll.polling.machine import Do, Ending, Machine, Phase, Reply, Report, Sleep, Stats
@@ -31,17 +32,22 @@ logger = logging.getLogger("dynapoll")
 # on_stop of a run that was asleep.
 _EXIT_WAIT_IF_BUSY, _EXIT_WAIT = 1.0, 30.0
 
+_BUSY = {Phase.NEW, Phase.LOADING, Phase.DELIVERING, Phase.SAVING, Phase.REPORTING}
+
 open_runs: set["Run[Any]"] = set()
 
 
 class Run(abc.ABC, Generic[E]):
     """A subclass says where events, errors and the ending go, and on which thread to save."""
 
-    def __init__(self, name: str, source: Source[E], pace: Pace, clock: Clock) -> None:
+    def __init__(
+        self, name: str, source: Source[E], pace: Pace, clock: Clock, checkpoint: Checkpoint
+    ) -> None:
         self.name = printable(name, 80)
         self.source = source
         self.closed = Latch()
-        self._machine = Machine(source, pace, self._is_heard)
+        self._machine = Machine(source, pace, self._is_heard, checkpoint)
+        self._checkpoint = checkpoint
         self._clock = clock
         self._readers = Readers(f"dynapoll-{self.name}-reader", self._answer)
         self._doorbell = Doorbell(self._readers.in_flight)
@@ -59,12 +65,14 @@ class Run(abc.ABC, Generic[E]):
 
     @property
     def stats(self) -> Stats:
-        return Stats(**attrs.asdict(self._machine.counts), lag=self.source.lag)
+        standing_by = not self.ending and self._checkpoint.standing is Standing.STANDING_BY
+        counts = attrs.asdict(self._machine.counts)
+        return Stats(**counts, lag=self.source.lag, standing_by=standing_by)
 
     @property
     def is_busy(self) -> bool:
         """Whether a stop must wait for a callback or a store before the run can begin to close."""
-        return self._machine.phase not in {Phase.READING, Phase.HOLDING, Phase.CLOSED}
+        return self._machine.phase in _BUSY
 
     def start(self) -> None:
         try:
@@ -82,11 +90,20 @@ class Run(abc.ABC, Generic[E]):
         self.wake()
 
     def finish(self) -> None:
+        self._checkpoint.finish()
         self._machine.finish()
         self.wake()
 
     def wake(self) -> None:
         self._doorbell.ring()
+
+    def tell(self, error: DynapollError) -> None:
+        self._machine.tell(error, pause=False)
+        self.wake()
+
+    def store_failed(self, error: SourceError) -> None:
+        self._machine.tell(error, pause=True)
+        self.wake()
 
     def wait(self, timeout: float | None) -> bool:
         """Whether the run closed in time. A caller that it needs for that isn't kept waiting."""
@@ -104,14 +121,12 @@ class Run(abc.ABC, Generic[E]):
     def _is_heard(self) -> bool: ...
 
     @abc.abstractmethod
-    def _load(self) -> None: ...
+    def _use_store(self, job: Callable[[], None]) -> None:
+        """Do the job on the thread that gets the events."""
 
     @abc.abstractmethod
     def _deliver(self, events: Iterator[E]) -> None:
         """Stop taking events at one that can't be delivered: it stays the next."""
-
-    @abc.abstractmethod
-    def _save(self) -> None: ...
 
     @abc.abstractmethod
     def _report(self, error: DynapollError) -> None: ...
@@ -119,6 +134,10 @@ class Run(abc.ABC, Generic[E]):
     @abc.abstractmethod
     def _wrap_up(self) -> None:
         """The run has ended. Called once."""
+
+    def _load(self) -> None:
+        if self._checkpoint.load():
+            self._machine.start_over()
 
     def _crash(self, cause: BaseException) -> None:
         error = cause if isinstance(cause, DynapollError) else unexpected(cause)
@@ -148,11 +167,11 @@ class Run(abc.ABC, Generic[E]):
             case Send() as send:
                 self._readers.send(send, len(machine.lanes.sent))
             case Do.LOAD:
-                self._load()
+                self._use_store(self._load)
             case Do.DELIVER:
                 self._deliver(machine.hand_out())
             case Do.SAVE:
-                self._save()
+                self._use_store(self._checkpoint.save)
             case Report(error):
                 self._report(error)
             case Do.WARN_OF_HOLD:

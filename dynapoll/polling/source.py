@@ -131,7 +131,13 @@ class Source(Protocol[E]):
         """What has been delivered, as JSON values, or ``None`` if there is nothing to keep yet."""
 
     def restore(self, state: dict[str, Any], /) -> None:
-        """Resume from a snapshot, whatever ``since`` was given. Raise if it is damaged."""
+        """Resume from a snapshot, whatever ``since`` was given. Raise if it is damaged.
+
+        It may be called again in the middle of a run, which then drops every read in flight.
+        """
+
+    def start_over(self) -> None:
+        """Be as when it was made: what it delivered has been undone, and nothing was ever saved."""
 
     def carry_on(self, previous: Self) -> None:
         """Resume from the source of an earlier run, which has ended."""

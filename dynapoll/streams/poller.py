@@ -5,12 +5,12 @@ from decimal import Decimal
 from typing import Any
 
 from dynapoll._text import quoted
+from dynapoll.checkpoints.targets import CheckpointTarget, checkpoint_for
 from dynapoll.config import Config
 from dynapoll.config.loader import resolve
 from dynapoll.config.parts import Pace
 from dynapoll.errors import DynapollError, InputError
 from dynapoll.events import DynamoDbEvent, Key
-from dynapoll.polling.checkpoint import CheckpointTarget
 from dynapoll.polling.clock import Clock
 from dynapoll.polling.follower import Follower, LoopOptions
 from dynapoll.polling.poller import Poller, Subscription
@@ -67,7 +67,8 @@ class TablePoller(Poller[DynamoDbEvent]):
         with self._starting() as start:
             config = self._config
             source = TableSource(config, since, backfill)
-            self._launch(start, config.table_name, source, Pace.of(config), checkpoint)
+            kept = checkpoint_for(checkpoint, source, config)
+            self._launch(start, config.table_name, source, Pace.of(config), kept)
 
 
 def follow_table(
@@ -85,7 +86,8 @@ def follow_table(
 
     ``timeout`` and ``until`` are as for ``follow``, and the rest as for ``TablePoller``.
     """
-    options = LoopOptions(checkpoint=checkpoint, timeout=timeout, until=until)
+    options = LoopOptions(timeout=timeout, until=until)
     config = resolve(config, {"stop_on_permanent_error": True} | settings)
     source = TableSource(config, since, backfill)
-    return Follower(config.table_name, source, Pace.of(config), options, clock)
+    kept = checkpoint_for(checkpoint, source, config)
+    return Follower(config.table_name, source, Pace.of(config), kept, options, clock)

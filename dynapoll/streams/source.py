@@ -33,7 +33,8 @@ class TableSource:
         self._server_offset = 0.0
         # When the last event was written and delivered.
         self._last: tuple[datetime, float] | None = None
-        self._start_at(Start.of(since, backfill), None)
+        self._start = Start.of(since, backfill)
+        self.start_over()
 
     @property
     def lanes(self) -> Collection[str]:
@@ -75,6 +76,9 @@ class TableSource:
     def restore(self, stored: dict[str, Any]) -> None:
         self._start_at(Start(), state.load(stored))
 
+    def start_over(self) -> None:
+        self._start_at(self._start, None)
+
     def carry_on(self, previous: Self) -> None:
         """Unless this run was told where to start, and the last had got nowhere or to a gap."""
         theirs, is_told = previous._cursor, self._cursor.start != Start()
@@ -82,7 +86,8 @@ class TableSource:
             self._start_at(Start(), theirs.position)
         elif not (theirs.is_stuck or is_told):
             self._reader = Reader(self._config, previous._reader.called_at)
-            self._start_at(theirs.start, None)
+            self._start = theirs.start
+            self.start_over()
 
     def _start_at(self, start: Start, position: Position | None) -> None:
         config = self._config

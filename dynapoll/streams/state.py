@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from dynapoll._shapes import expect
 from dynapoll.dynamodb import codec
-from dynapoll.polling.checkpoint import expect
 from dynapoll.streams.lineage import Lineage, Shard
 from dynapoll.streams.position import Backfill, Position
 from dynapoll.streams.requests import ItemKey

@@ -42,7 +42,7 @@ ENDING = [
     Flag("timeout", "Give up after this long, with status 124.", "SECONDS"),
     Flag("idle_timeout", "End after this long with nothing new.", "SECONDS"),
     Flag("no_follow", "End once what has been written so far has been read."),
-    Flag("checkpoint", "Keep the position in this file, and resume from it.", "FILE"),
+    Flag("checkpoint", "Keep the position in a file, or in dynamodb://TABLE/NAME.", "TARGET"),
 ]
 _LOOK_BACK = _settings(["recheck_after", "sweep_every", "remembered", "linger"])
 _FOLLOWING = [

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable
 import attrs
 
 from dynapoll._text import printable
+from dynapoll.checkpoints.targets import CheckpointTarget, checkpoint_for
 from dynapoll.config import Config
 from dynapoll.config.parts import Pace
 from dynapoll.dynamodb.failures import UNREACHABLE
 from dynapoll.events import DynamoDbEvent, to_json
-from dynapoll.polling.checkpoint import CheckpointTarget
 from dynapoll.polling.follower import Follower, LoopOptions
+from dynapoll.polling.machine import Stats
 from dynapoll.polling.source import Source, StopReason
 from dynapoll.streams.source import TableSource
 from dynapoll.terminal import exits
@@ -62,15 +63,21 @@ def run(
     else:
         since = None if request.since is None else KeyOrTime(str(request.since))
         source = WorkflowSource(config, request.workflow_id, since)
+
+    def quiet(stats: Stats) -> None:
+        console.standing_by(stats)
+        if on_quiet and not stats.standing_by:
+            on_quiet()
+
     options = LoopOptions(
-        checkpoint=request.checkpoint,
         timeout=request.timeout,
         until=request.until,
         on_error=console.backing_off,
-        on_quiet=on_quiet,
+        on_quiet=quiet,
         fatal_at_first=UNREACHABLE,
     )
-    events = Follower(request.name, source, Pace.of(config), options)
+    kept = checkpoint_for(request.checkpoint, source, config)
+    events = Follower(request.name, source, Pace.of(config), kept, options)
     if (caught := drain(events, handle)) is not None:
         return None, exits.INTERRUPTED if caught == signal.SIGINT else exits.TERMINATED
     return events.reason, exits.WORKFLOW_FAILED if events.reason is StopReason.FAILED else exits.OK

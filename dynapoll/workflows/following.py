@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from dynapoll.checkpoints.targets import CheckpointTarget, checkpoint_for
 from dynapoll.config import Config
 from dynapoll.config.loader import resolve
 from dynapoll.config.parts import Pace
 from dynapoll.events import DynamoDbEvent
-from dynapoll.polling.checkpoint import CheckpointTarget
 from dynapoll.polling.clock import Clock
 from dynapoll.polling.follower import Follower, LoopOptions
 from dynapoll.workflows.keys import Since
@@ -34,7 +34,8 @@ def follow(
     An event is done when you ask for the next, so with a checkpoint the one in hand at a
     ``break`` or an exception comes again.
     """
-    options = LoopOptions(checkpoint=checkpoint, timeout=timeout, until=until)
+    options = LoopOptions(timeout=timeout, until=until)
     config = resolve(config, {"stop_on_permanent_error": True} | settings)
     source = WorkflowSource(config, workflow_id, since)
-    return Follower(workflow_id, source, Pace.of(config), options, clock)
+    kept = checkpoint_for(checkpoint, source, config)
+    return Follower(workflow_id, source, Pace.of(config), kept, options, clock)

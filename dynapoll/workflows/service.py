@@ -3,11 +3,11 @@
 from typing import Any
 
 from dynapoll._fork import ForkSafeLock
+from dynapoll.checkpoints.targets import CheckpointTarget, checkpoint_for
 from dynapoll.config import Config, load_config
 from dynapoll.config.loader import resolve
 from dynapoll.config.parts import Pace
 from dynapoll.events import DynamoDbEvent
-from dynapoll.polling.checkpoint import CheckpointTarget
 from dynapoll.polling.clock import Clock
 from dynapoll.polling.poller import Poller
 from dynapoll.workflows.keys import Since
@@ -35,7 +35,8 @@ class DynamoDbPollingService(Poller[DynamoDbEvent]):
         with self._starting() as start:
             config = self._current_config()
             source = WorkflowSource(config, workflow_id, since)
-            self._launch(start, workflow_id, source, Pace.of(config), checkpoint)
+            kept = checkpoint_for(checkpoint, source, config)
+            self._launch(start, workflow_id, source, Pace.of(config), kept)
 
     def get_current_workflow_id(self) -> str | None:
         """The id last started. It outlives a stop, until ``dispose``."""

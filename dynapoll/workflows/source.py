@@ -34,8 +34,8 @@ class WorkflowSource:
         self._read = partial(reader.read, events_table(config), config, workflow_id)
         self._has_read = False
         key = check_since(since, config)
-        pending = None if key is None else PendingSince(partial(fit_since, key, config=config))
-        self._start_at(Position(), pending)
+        self._since = None if key is None else PendingSince(partial(fit_since, key, config=config))
+        self.start_over()
 
     def next_step(self, lane: str, now: float) -> SourceStep[DynamoDbEvent]:
         if isinstance(step := self._cursor.next_step(lane, now), DECISIONS):
@@ -56,10 +56,13 @@ class WorkflowSource:
     def restore(self, stored: dict[str, Any]) -> None:
         self._start_at(state.load(stored, self._config, self._workflow_id), None)
 
+    def start_over(self) -> None:
+        self._start_at(Position(), self._since)
+
     def carry_on(self, previous: Self) -> None:
         since, theirs = self._cursor.since, previous._cursor.since
         if since is None and theirs is not None and not theirs.refused:
-            since = theirs
+            since = self._since = theirs
         self._start_at(previous._cursor.position, since)
 
     def _start_at(self, position: Position, since: PendingSince | None) -> None:

@@ -8,6 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from dynapoll import Config, SourceError, StopReason
 from dynapoll.config.parts import Pace
+from dynapoll.polling.checkpoint import Checkpoint
 from dynapoll.polling.lanes import MOST_READS, Send
 from dynapoll.polling.machine import Do, Machine, Phase, Reply, Report, Sleep
 from dynapoll.polling.source import CaughtUp, End, Page, Read, Wait
@@ -17,7 +18,7 @@ AT = datetime(2026, 1, 1, tzinfo=UTC)
 MAY_FOLLOW = {
     Phase.NEW: {Phase.LOADING},
     Phase.LOADING: {Phase.READING, Phase.CLOSED},
-    Phase.DELIVERING: {Phase.SAVING, Phase.HOLDING, Phase.DELIVERING, Phase.CLOSED},
+    Phase.DELIVERING: {Phase.SAVING, Phase.CLOSED},
 }
 
 
@@ -63,7 +64,9 @@ class Queues:
 class Driver:
     def __init__(self, lanes=1, **settings):
         self.source, self.heard, self.now = Queues(lanes), True, 0.0
-        self.machine = Machine(self.source, Pace.of(Config(**settings)), lambda: self.heard)
+        self.machine = Machine(
+            self.source, Pace.of(Config(**settings)), lambda: self.heard, Checkpoint()
+        )
         self.in_flight, self.delivered, self.reports, self.sent_at = [], [], [], []
         self.unsaved = False
 

@@ -4,8 +4,8 @@ import contextlib
 from datetime import UTC, datetime
 
 from dynapoll import SourceError
+from dynapoll.checkpoints.targets import checkpoint_for
 from dynapoll.config.parts import Pace
-from dynapoll.polling.checkpoint import Checkpoint
 from dynapoll.polling.lanes import Send
 from dynapoll.polling.machine import Do, Machine, Reply, Report, Sleep
 from dynapoll.streams.source import TableSource
@@ -18,8 +18,8 @@ class Driver:
 
     def __init__(self, config, store, clock, chance, **start):
         source = TableSource(config, **start)
-        self.machine = Machine(source, Pace.of(config), lambda: True)
-        self.checkpoint = Checkpoint(store, source)
+        self.checkpoint = checkpoint_for(store, source, config)
+        self.machine = Machine(source, Pace.of(config), lambda: True, self.checkpoint)
         self.saved, self.unsaved, self.errors = [], [], []
         self.closed = False
         self._clock, self._chance = clock, chance
@@ -35,7 +35,7 @@ class Driver:
     def _step(self, end, most_events):
         match step := self.machine.next_step(self._clock.time):
             case Do.LOAD:
-                self.checkpoint.open()
+                self.checkpoint.open(None)
             case Send():
                 self._requests.append(step)
             case Do.DELIVER:

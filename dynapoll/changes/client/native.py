@@ -7,12 +7,12 @@ from typing import Any
 
 import attrs
 
+from dynapoll._shapes import expect
 from dynapoll._times import format_time, now_micros, parse_time
 from dynapoll.changes.board import OFF_THE_BOARD, Place, merge
 from dynapoll.changes.client.source import FeedSource, expect_time
 from dynapoll.changes.model import TYPES, Change
 from dynapoll.changes.params import MOST_AHEAD
-from dynapoll.polling.checkpoint import expect
 from dynapoll.polling.source import Read
 
 logger = logging.getLogger("dynapoll")
@@ -30,12 +30,13 @@ class _Response:
 class NativeSource(FeedSource):
     dialect = "dynapoll"
 
-    _tag: str | None = None
-    _view: str | None = None
-    _board_is_stale = False
-    _board_is_new = False
-    # The head of a board that was loaded silently, while the cursor is still behind it.
-    _cache_head: str | None = None
+    def start_over(self) -> None:
+        super().start_over()
+        self._tag: str | None = None
+        self._view: str | None = None
+        self._board_is_stale = self._board_is_new = False
+        # The head of a board that was loaded silently, while the cursor is still behind it.
+        self._cache_head: str | None = None
 
     def _next_read(self) -> Read:
         if self._cursor is None or self._board_is_stale:

@@ -15,18 +15,18 @@ from dynapoll.changes.client.transport import Transport, check_key, feed_url
 from dynapoll.changes.client.veritas import VeritasSource
 from dynapoll.changes.model import Change
 from dynapoll.changes.params import parse_since
+from dynapoll.checkpoints.targets import CheckpointTarget, checkpoint_for
 from dynapoll.config import Config
 from dynapoll.config.parts import Pace
 from dynapoll.config.settings import parse
 from dynapoll.errors import ConfigError
-from dynapoll.polling.checkpoint import CheckpointTarget
 from dynapoll.polling.clock import Clock
 from dynapoll.polling.poller import Poller
 
 DIALECTS: dict[str, type[FeedSource]] = {"dynapoll": NativeSource, "veritas": VeritasSource}
 
 _INTERVAL, _MAX_INTERVAL = 30.0, 300.0
-_SETTINGS = tuple(attrs.fields_dict(Pace))
+_SETTINGS = (*attrs.fields_dict(Pace), "lease")
 
 
 class Feed:
@@ -56,7 +56,7 @@ class Feed:
         return self._source(Transport(self.url, self._key), self._filter, start)
 
 
-def feed_pace(settings: Mapping[str, Any]) -> Pace:
+def feed_config(settings: Mapping[str, Any]) -> Config:
     """From arguments alone: the settings in the environment and files are for workflows."""
     given = {name: parse(name, value, "the arguments") for name, value in settings.items()}
     if others := given.keys() - _SETTINGS:
@@ -64,7 +64,7 @@ def feed_pace(settings: Mapping[str, Any]) -> Pace:
     longest = given.get("max_interval") or _INTERVAL
     interval = given.setdefault("interval", min(_INTERVAL, longest))
     given.setdefault("max_interval", max(interval, _MAX_INTERVAL))
-    return Pace.of(Config(**given))
+    return Config(**given)
 
 
 class ChangesPoller(Poller[Change]):
@@ -84,7 +84,7 @@ class ChangesPoller(Poller[Change]):
     ) -> None:
         super().__init__(clock)
         self._feed = Feed(url, api_key, Filter(status, project), dialect, path)
-        self._pace = feed_pace(settings)
+        self._config = feed_config(settings)
 
     def start_polling(
         self, since: str | datetime | None = None, checkpoint: CheckpointTarget | None = None
@@ -95,7 +95,9 @@ class ChangesPoller(Poller[Change]):
         that has been saved wins over ``since``.
         """
         with self._starting() as start:
-            self._launch(start, self._feed.url, self._feed.source(since), self._pace, checkpoint)
+            source = self._feed.source(since)
+            kept = checkpoint_for(checkpoint, source, self._config, of_table=False)
+            self._launch(start, self._feed.url, source, Pace.of(self._config), kept)
 
     @property
     def tasks(self) -> Mapping[str, dict[str, Any]]:

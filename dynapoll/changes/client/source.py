@@ -15,14 +15,14 @@ from typing import Any, Self
 
 import attrs
 
+from dynapoll._shapes import expect
 from dynapoll._times import parse_time
 from dynapoll.changes.board import Filter
 from dynapoll.changes.client.transport import Transport
 from dynapoll.changes.model import Change
-from dynapoll.polling.checkpoint import expect
 from dynapoll.polling.source import CaughtUp, End, Page, Read, StopReason
 
-# A large board is saved in parts. Each save writes the whole cache, so there are only so many.
+# A large board is saved in parts. Each save compares all of it, so there are only so many.
 _PAGE = 1000
 _MOST_PARTS = 8
 
@@ -79,8 +79,12 @@ class FeedSource(abc.ABC):
         }
         self._transport = transport
         self._filter = filter
+        self._first_since = since
+        self.start_over()
+
+    def start_over(self) -> None:
         # Changes up to here only update the cache.
-        self._since = since
+        self._since = self._first_since
         self._cursor: str | None = None
         # Replaced, never changed, since other threads read it.
         self._tasks: dict[str, str] = {}
@@ -128,6 +132,7 @@ class FeedSource(abc.ABC):
             expect(change.type, str), expect(change.data, dict), expect(change.task, dict)
         since = None if state["since"] is None else expect(state["since"], int)
         cursor, tasks = expect_time(state["cursor"]), expect_tasks(state["tasks"])
+        self.start_over()
         self._load(state)
         self._cursor, self._since, self._tasks, self._pending = cursor, since, tasks, pending
 
@@ -137,7 +142,7 @@ class FeedSource(abc.ABC):
             self.restore(state)
         elif self._since is not None:
             return
-        self._since = max(sinces, default=None)
+        self._since = self._first_since = max(sinces, default=None)
 
     @abc.abstractmethod
     def _next_read(self) -> Read: ...

@@ -12,11 +12,11 @@ from typing import Any
 
 import attrs
 
+from dynapoll._shapes import expect
 from dynapoll._times import format_time, parse_time
 from dynapoll.changes import model
-from dynapoll.changes.board import OFF_THE_BOARD, Filter, Place, merge
+from dynapoll.changes.board import OFF_THE_BOARD, Place, merge
 from dynapoll.changes.client.source import FeedSource, expect_tasks, expect_time
-from dynapoll.changes.client.transport import Transport
 from dynapoll.changes.client.veritas_activity import (
     Activity,
     change_data,
@@ -24,7 +24,6 @@ from dynapoll.changes.client.veritas_activity import (
     read_activity,
 )
 from dynapoll.changes.model import Change
-from dynapoll.polling.checkpoint import expect
 from dynapoll.polling.source import Read
 
 logger = logging.getLogger("dynapoll")
@@ -45,8 +44,8 @@ class _Response:
 class VeritasSource(FeedSource):
     dialect = "veritas"
 
-    def __init__(self, transport: Transport, filter: Filter, since: int | None) -> None:
-        super().__init__(transport, filter, since)
+    def start_over(self) -> None:
+        super().start_over()
         # Archived tasks and those outside the filter too, to tell which activity is theirs.
         self._known: dict[str, str] = {}
         # Within the overlap, with their times: activity ids, and tasks that have left the filter.

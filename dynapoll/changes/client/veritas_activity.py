@@ -4,9 +4,9 @@ from typing import Any
 
 import attrs
 
+from dynapoll._shapes import expect
 from dynapoll._times import parse_time
 from dynapoll.changes import model
-from dynapoll.polling.checkpoint import expect
 
 _PLAIN_TYPES = {
     "task_created": model.CREATED,

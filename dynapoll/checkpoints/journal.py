@@ -1,0 +1,116 @@
+"""A checkpoint's text: a snapshot, then a line for each change since. Pure.
+
+Version 1 is a snapshot alone, and is still what a user's own store is given. Version 2 may be
+followed by deltas. A crash can cut the last of those short, which is then as if never written.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from dynapoll._files import check_versioned, first_document
+from dynapoll._text import quoted
+from dynapoll.checkpoints import delta
+
+FORMAT = "dynapoll-checkpoint"
+_VERSION = 2
+# The deltas may grow as large as the snapshot, so rewriting it at most doubles what is written.
+# This spares a small one from being rewritten at nearly every save.
+_LEAST_ROOM = 4096
+# What a checkpoint is of, by the name that only that kind of source has in its identity.
+_KINDS = {"workflow": "one workflow", "stream of": "a whole table", "feed": "a changes feed"}
+
+Identity = Mapping[str, str | None]
+
+
+@attrs.frozen
+class Contents:
+    of: dict[str, Any]
+    state: Any
+    # How many more characters may be appended.
+    room: int
+
+
+@attrs.frozen
+class Write:
+    text: str
+    is_whole: bool
+    state: dict[str, Any]
+    room: int
+
+
+def parse(stored: str | bytes) -> Contents:
+    """Raises a ``ValueError`` that completes "The checkpoint …"."""
+    document, size, rest = first_document(stored)
+    check_versioned(document, FORMAT, _VERSION)
+    if not isinstance(document.get("of"), dict):
+        raise ValueError("is damaged: it doesn't say what it belongs to")
+    state = document.get("state")
+    *lines, unfinished = rest.split("\n")
+    try:
+        for line in filter(str.strip, lines):
+            state = delta.apply(state, json.loads(line))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ValueError(f"is damaged: {quoted(error)}") from error
+    appendable = document["version"] == _VERSION and lines and not unfinished
+    return Contents(document["of"], state, max(size, _LEAST_ROOM) - len(rest) if appendable else 0)
+
+
+def kind_of(identity: Mapping[str, object]) -> str:
+    return next((kind for name, kind in _KINDS.items() if name in identity), "something unknown")
+
+
+def check_identity(theirs: Mapping[str, object], ours: Identity) -> None:
+    if kind_of(theirs) != kind_of(ours):
+        raise ValueError(f"is of {kind_of(theirs)}, not of {kind_of(ours)}")
+    for name, value in ours.items():
+        if theirs.get(name) != value:
+            what = name.replace("stream of", "table")
+            raise ValueError(
+                f"belongs to another {what}: {quoted(theirs.get(name))}, not {quoted(value)}"
+            )
+
+
+def whole(identity: Identity, state: dict[str, Any], *, takes_deltas: bool = True) -> Write:
+    head = {"format": FORMAT, "version": _VERSION if takes_deltas else 1, "of": dict(identity)}
+    text = _compact(head | {"state": state})
+    if not takes_deltas:
+        return Write(text, True, own_copy(state), 0)
+    return Write(text + "\n", True, own_copy(state), max(len(text), _LEAST_ROOM))
+
+
+class Journal:
+    """Knows what a store holds, and so what to write to it next."""
+
+    def __init__(self, identity: Identity, stored: Contents | None, *, takes_deltas: bool) -> None:
+        self._identity = identity
+        self._takes_deltas = takes_deltas
+        self._state = None if stored is None else own_copy(stored.state)
+        self._room = stored.room if stored and takes_deltas else 0
+
+    def next_write(self, state: dict[str, Any] | None) -> Write | None:
+        if state is None or state == self._state:
+            return None
+        if self._room > 0:
+            line = _compact(delta.diff(self._state, state)) + "\n"
+            if len(line) <= self._room:
+                return Write(line, False, own_copy(state), self._room - len(line))
+        return whole(self._identity, state, takes_deltas=self._takes_deltas)
+
+    def doubt(self) -> None:
+        """A write may have been stored in part or in full, so the next must be whole."""
+        self._state, self._room = None, 0
+
+    def wrote(self, write: Write) -> None:
+        self._state, self._room = write.state, write.room
+
+
+def own_copy(state: dict[str, Any]) -> dict[str, Any]:
+    """A source may go on changing its state's members, but nothing within those."""
+    return {name: v.copy() if isinstance(v, dict | list) else v for name, v in state.items()}
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))

@@ -1,0 +1,281 @@
+"""A checkpoint that several processes share. One holds its lease, and the others stand by."""
+
+import abc
+import contextlib
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from dynapoll._backoff import doubled
+from dynapoll._monotonic import real_monotonic
+from dynapoll._text import printable, quoted
+from dynapoll.checkpoints.journal import Journal, Write, own_copy
+from dynapoll.checkpoints.lease import Claim, Lease, Verdict
+from dynapoll.checkpoints.local import restore, save_failure
+from dynapoll.errors import CheckpointError, SourceError
+from dynapoll.polling.checkpoint import Checkpoint, Listener, Standing
+from dynapoll.polling.source import Source
+
+LEASE_LOST = "LeaseLost"
+# For the last save and the release: about three seconds in all, since a stop is waiting.
+_LAST_TRIES, _FIRST_WAIT, _LONGEST_WAIT = 8, 0.05, 0.8
+
+
+class SharedStore(abc.ABC):
+    """One checkpoint's text and lease, for one user. Its lease is used from a second thread.
+
+    A method that takes ``holder`` does nothing, and gives False, unless that is the lease's holder.
+    Each may be called again after it fails. A failure that may pass is a ``SourceError``, and any
+    other a ``CheckpointError``.
+    """
+
+    name: str
+
+    @abc.abstractmethod
+    def look(self) -> Claim: ...
+
+    @abc.abstractmethod
+    def take(self, seen: Claim, holder: str, term: float) -> bool:
+        """Become the holder, and raise the beat, unless the claim has changed since it was seen."""
+
+    @abc.abstractmethod
+    def renew(self, holder: str) -> bool:
+        """Raise the beat."""
+
+    @abc.abstractmethod
+    def release(self, holder: str) -> bool: ...
+
+    @abc.abstractmethod
+    def read(self) -> str | None: ...
+
+    @abc.abstractmethod
+    def write(self, holder: str, text: str, *, is_whole: bool) -> bool:
+        """Replace the text or add to it, all or nothing. The first follows a ``read``."""
+
+    @abc.abstractmethod
+    def delete(self, holder: str) -> bool: ...
+
+    def leave_thread(self) -> None:  # noqa: B027
+        """The calling thread is done with it."""
+
+
+class SharedTarget(abc.ABC):
+    """A ``checkpoint=`` that names a shared store, and may be used for any number of runs."""
+
+    @abc.abstractmethod
+    def _checkpoint(self, source: Source[Any], term: float) -> Checkpoint: ...
+
+
+def new_lease(term: float) -> Lease:
+    """Under a name that no other tenure has, and that tells an operator where it runs."""
+    return Lease(f"{socket.gethostname()[:64]}:{os.getpid()}:{secrets.token_hex(4)}", term)
+
+
+class Shared(Checkpoint):
+    """A thread of its own tends the lease, so that a slow callback doesn't lose it."""
+
+    is_kept = True
+
+    def __init__(self, store: SharedStore, source: Source[Any], term: float) -> None:
+        self._store = store
+        self._source = source
+        # Replaced when it is lost. Only the thread that tends it changes it.
+        self._lease = new_lease(term)
+        # The lease under which the source was loaded, and the last one that a save found lost.
+        self._loaded: Lease | None = None
+        self._refused: Lease | None = None
+        self._journal: Journal | None = None
+        # Where the source began, for a reload that finds nothing stored.
+        self._first_state: dict[str, Any] | None = None
+        # A write that failed may have been stored, so it is sent again before any other.
+        self._in_doubt: Write | None = None
+        self._finishing = self._watching_to_finish = False
+        self._failing = self._told_of_loss = self._closed = False
+        self._bell = threading.Event()
+        self._owner: int | None = None
+
+    @property
+    def standing(self) -> Standing:
+        lease = self._lease
+        if lease is self._refused or not lease.holds(real_monotonic()):
+            return Standing.STANDING_BY
+        return Standing.CURRENT if lease is self._loaded else Standing.TO_LOAD
+
+    def open(self, listener: Listener) -> None:
+        self._listener, self._owner = listener, os.getpid()
+        state = self._source.snapshot()
+        self._first_state = state and own_copy(state)
+        try:
+            self._tend_lease()
+            self.load()
+            self._start_tending()
+        except BaseException:
+            self._let_go()
+            raise
+
+    def load(self) -> bool:
+        if (lease := self._lease) is self._loaded or self.standing is not Standing.TO_LOAD:
+            return False
+        try:
+            stored = self._store.read()
+        except SourceError as error:
+            self._listener.store_failed(error)
+            return False
+        if stored is None and self._journal is not None:
+            if self._first_state is None:
+                self._source.start_over()
+            else:
+                self._source.restore(own_copy(self._first_state))
+        self._journal = restore(self._source, stored, self._store.name)
+        self._loaded, self._in_doubt = lease, None
+        return True
+
+    def admit(self) -> bool:
+        return self.standing is Standing.CURRENT
+
+    def save(self) -> None:
+        try:
+            self._save()
+        except SourceError as error:
+            self._listener.store_failed(error)
+
+    def finish(self) -> None:
+        self._finishing = True
+
+    def close(self) -> None:
+        if os.getpid() != self._owner or self._closed:
+            return
+        try:
+            _persist(self._save)
+        except SourceError as error:
+            raise save_failure(self._store.name, error) from error
+        finally:
+            self._let_go()
+
+    def _save(self) -> None:
+        lease, kept = self._loaded, self._journal
+        if lease is None or kept is None or os.getpid() != self._owner:
+            return
+        while write := self._in_doubt or kept.next_write(self._source.snapshot()):
+            was_in_doubt, self._in_doubt = self._in_doubt is not None, write
+            try:
+                stored = self._store.write(lease.me, write.text, is_whole=write.is_whole)
+            except CheckpointError as error:
+                self._loaded = None
+                raise save_failure(self._store.name, error) from error
+            if not stored:
+                self._refuse(lease)
+                return
+            kept.wrote(write)
+            self._in_doubt = None
+            if not was_in_doubt:
+                return
+
+    def _refuse(self, lease: Lease) -> None:
+        """The store has said that this lease is no longer ours."""
+        self._refused, self._loaded = lease, None
+        self._bell.set()
+
+    def _let_go(self) -> None:
+        self._closed = True
+        self._bell.set()
+        self._release()
+
+    def _release(self) -> None:
+        # If this fails, the next holder waits out the lease.
+        with contextlib.suppress(SourceError, CheckpointError):
+            if (lease := self._lease).is_taken:
+                _persist(lambda: self._store.release(lease.me))
+        self._store.leave_thread()
+
+    # Tending the lease.
+
+    def _start_tending(self) -> None:
+        threading.Thread(target=self._keep_tending, name="dynapoll-lease", daemon=True).start()
+
+    def _keep_tending(self) -> None:
+        was_taken = True
+        try:
+            while not self._closed:
+                self._bell.wait(max(self._lease.due - real_monotonic(), 0))
+                self._bell.clear()
+                if not self._closed:
+                    was_taken = self._lease.is_taken
+                    self._tend_lease()
+        except Exception as cause:
+            message = f"Can't keep the lease of the checkpoint {self._store.name}: {quoted(cause)}."
+            self._listener.tell(
+                cause if isinstance(cause, CheckpointError) else CheckpointError(message)
+            )
+        if self._closed and not was_taken:
+            self._release()  # It may have been taken just as the run closed.
+        self._store.leave_thread()
+
+    def _tend_lease(self) -> None:
+        """Look, take or renew, if that is due. Raises ``CheckpointError``."""
+        lease, before = self._lease, self.standing
+        try:
+            if lease is self._refused:
+                self._lose()
+            elif (sent_at := real_monotonic()) < lease.due:
+                return
+            elif not lease.is_taken:
+                self._try_to_take(lease)
+            elif self._store.renew(lease.me):
+                lease.granted(sent_at)
+                self._told_of_loss = False
+            else:
+                self._lose()
+            self._failing = False
+        except SourceError as error:
+            lease.failed(real_monotonic())
+            if not self._failing:  # Once, since it is tried several times a second.
+                self._listener.tell(error)
+            self._failing = True
+            if lease.is_taken and not lease.holds(real_monotonic()):
+                self._tell_of_loss()
+        if self.standing is not before or before is Standing.STANDING_BY:
+            self._listener.wake()
+
+    def _try_to_take(self, lease: Lease) -> None:
+        # Only a sign of life from after the call of finish() counts.
+        watched, self._watching_to_finish = self._watching_to_finish, self._finishing
+        claim = self._store.look()
+        verdict = lease.saw(claim, sent_at := real_monotonic())
+        if verdict is Verdict.TAKE and self._store.take(claim, lease.me, lease.term):
+            lease.granted(sent_at)
+            self._told_of_loss = self._watching_to_finish = False
+        elif verdict is Verdict.ALIVE and watched:
+            raise in_use(self._store.name, claim)
+
+    def _lose(self) -> None:
+        self._tell_of_loss()
+        self._lease = new_lease(self._lease.term)
+
+    def _tell_of_loss(self) -> None:
+        if not self._told_of_loss and not self._closed:
+            self._told_of_loss = True
+            message = (
+                f"The lease of the checkpoint {self._store.name} wasn't renewed in time, so this "
+                "process stands by. If it happens often, raise the setting 'lease'."
+            )
+            self._listener.tell(SourceError(message, code=LEASE_LOST))
+
+
+def in_use(name: str, claim: Claim) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint {name} is held by {printable(claim.holder or '', 100)}, which is running. "
+        "Stop that one first, or use another checkpoint."
+    )
+
+
+def _persist(attempt: Callable[[], object]) -> None:
+    for tries in range(_LAST_TRIES - 1):
+        with contextlib.suppress(SourceError):
+            attempt()
+            return
+        threading.Event().wait(doubled(_FIRST_WAIT, tries, _LONGEST_WAIT))
+    attempt()

@@ -1,0 +1,74 @@
+"""What a ``checkpoint=`` argument means."""
+
+import os
+import re
+from typing import Any, TypeAlias
+
+from dynapoll._text import quoted
+from dynapoll.checkpoints.dynamodb import DynamoDbStore
+from dynapoll.checkpoints.local import CheckpointStore, InFile, InUsersStore
+from dynapoll.checkpoints.shared import Shared, SharedTarget
+from dynapoll.config import Config, values
+from dynapoll.config.loader import load_connection
+from dynapoll.config.parts import Connection
+from dynapoll.errors import CheckpointError, InputError
+from dynapoll.polling.checkpoint import Checkpoint
+from dynapoll.polling.source import Source
+
+CheckpointTarget: TypeAlias = str | os.PathLike[str] | CheckpointStore | SharedTarget
+
+_LONGEST_NAME = 255
+
+
+def checkpoint_for(
+    target: CheckpointTarget | None, source: Source[Any], config: Config, *, of_table: bool = True
+) -> Checkpoint:
+    """Does no I/O. Without ``of_table``, ``config`` says nothing of DynamoDB, as for a feed."""
+    if target is None:
+        return Checkpoint()
+    if isinstance(target, SharedTarget):
+        return target._checkpoint(source, config.lease)
+    if isinstance(target, str) and (place := dynamodb_place(target)):
+        if of_table and place[0] == config.table_name.rpartition("/")[2]:
+            raise CheckpointError(
+                f"The checkpoint {quoted(target)} is in the table that is being followed, where "
+                "each save would be one more write. Name a new table, and it is made."
+            )
+        connection = Connection.of(config) if of_table else load_connection()
+        return Shared(DynamoDbStore(connection, *place, may_create=True), source, config.lease)
+    if isinstance(target, str | os.PathLike) and os.fspath(target):
+        return InFile(target, source)
+    if isinstance(target, CheckpointStore):
+        return InUsersStore(target, source)
+    raise InputError(
+        "checkpoint must be a path, 'dynamodb://TABLE/NAME', or an object with load() and "
+        f"save(text), not {quoted(target)}."
+    )
+
+
+def dynamodb_place(target: str) -> tuple[str, str] | None:
+    """The table and name in ``dynamodb://TABLE/NAME``, or ``None`` for a path."""
+    if not re.match(r"\s*([a-z][a-z0-9+]+://|dynamodb:/)", target, re.IGNORECASE):
+        return None
+    if match := re.fullmatch(r"dynamodb://([^/]*)/(.*?)/?", target.strip(), re.IGNORECASE):
+        try:
+            return values.table(match[1]), check_name(match[2])
+        except ValueError:
+            pass
+    raise InputError(
+        f"The checkpoint {quoted(target)} isn't a path or dynamodb://TABLE/NAME. TABLE is 3 to 255 "
+        f"letters, digits, '_', '-' and '.', and NAME is 1 to {_LONGEST_NAME} characters."
+    )
+
+
+def check_name(name: object) -> str:
+    """Of a shared checkpoint."""
+    if (
+        not (isinstance(name, str) and name.strip() and name.isprintable())
+        or len(name) > _LONGEST_NAME
+    ):
+        raise InputError(
+            f"A checkpoint's name must be 1 to {_LONGEST_NAME} printable characters, "
+            f"not {quoted(name)}."
+        )
+    return name
