@@ -4,6 +4,7 @@ Version 1 is a snapshot alone, and is still what a user's own store is given. Ve
 followed by deltas. A crash can cut the last of those short, which is then as if never written.
 """
 
+import contextlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -49,12 +50,17 @@ def parse(stored: str | bytes) -> Contents:
         raise ValueError("is damaged: it doesn't say what it belongs to")
     state = document.get("state")
     *lines, unfinished = rest.split("\n")
+    with contextlib.suppress(ValueError, RecursionError):
+        json.loads(unfinished)
+        lines.append(unfinished)  # Only its line break is missing.
     try:
         for line in filter(str.strip, lines):
             state = delta.apply(state, json.loads(line))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"is damaged: {quoted(error)}") from error
-    appendable = document["version"] == _VERSION and lines and not unfinished
+    # An editor may have saved it in an encoding that ours wouldn't continue.
+    is_ours = isinstance(stored, str) or stored.startswith(b'{"')
+    appendable = document["version"] == _VERSION and is_ours and lines and not unfinished
     return Contents(document["of"], state, max(size, _LEAST_ROOM) - len(rest) if appendable else 0)
 
 

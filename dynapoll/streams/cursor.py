@@ -19,7 +19,7 @@ from dynapoll.polling.plans import Plan, PlanLane
 from dynapoll.polling.source import End, Fail, Notice, Page, StopReason, Wait
 from dynapoll.streams.backfill import SCAN, Scanner
 from dynapoll.streams.lineage import Lineage
-from dynapoll.streams.position import RETENTION, SAFE_REACH, Position, Start, spelt
+from dynapoll.streams.position import RETENTION, SAFE_REACH, SLACK, Position, Start, spelt
 from dynapoll.streams.requests import (
     DescribeTable,
     KeyNames,
@@ -140,12 +140,22 @@ class TableCursor:
     def _begin(self) -> Plan[None]:
         while True:
             table: TableFacts = yield DescribeTable()
-            try:
-                self.position = self.position or self.start.position(self._with_stream(table))
+            if self.position is not None:
                 break
+            try:
+                position = self.start.position(self._with_stream(table))
             except SourceError as error:
                 self.is_stuck = error.code != NO_STREAM
                 yield Fail(error)
+                continue
+            called_at, added = table.date - table.elapsed, table.stream_added or 0
+            if self.start == Start() and added > called_at + SLACK:
+                yield from self._gap(
+                    f"Writes to {quoted(self._table)} from {spelt(called_at)} to {spelt(added)} "
+                    "may be missing, since its stream was turned on only then"
+                )
+            self.position = position
+            break
         if not self._at.stream.startswith(f"{table.arn}/"):
             foreign = CheckpointError(
                 f"The checkpoint is of another stream, {quoted(self._at.stream)}: check the region "

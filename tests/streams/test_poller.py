@@ -9,6 +9,7 @@ import pytest
 
 import dynapoll
 from dynapoll import CheckpointError, ConfigError, InputError, SourceError, StopReason, follow_table
+from dynapoll._monotonic import real_monotonic
 from dynapoll.testing import EventRecorder
 from tests.support import stream_hosts
 from tests.support.memory import MemoryStore, stamps
@@ -273,3 +274,18 @@ def test_at_aws_a_start_skips_old_records_if_the_service_can(server, monkeypatch
     server.put(note(50))
     assert stamps(hosts_asked(server)[0]) == [50]
     assert (server.calls["GetRecords"] < 50) == can
+
+
+def test_a_stream_that_is_younger_than_the_start_is_no_silent_loss(server, monkeypatch):
+    server.created_at, server.skew = server.now(), 600
+    events = follow_table(20, lambda: True)
+    # A minute goes by before its first reply, and the stream is replaced meanwhile.
+    later = real_monotonic() + 60
+    monkeypatch.setattr("dynapoll.streams.reader.real_monotonic", lambda: later)
+    server.skew += 60
+    server.turn_on()
+    with pytest.raises(SourceError, match="turned on only then") as caught:
+        next(events)
+    assert caught.value.code == "Gap"
+    with pytest.raises(SourceError, match="before the stream's reach"):
+        read(since="5m")

@@ -82,6 +82,7 @@ class Simulator:
         self.calls = collections.Counter()  # By operation
 
         self.name, self.keys = "workflow-events", dict(keys)
+        self.created_at = None  # If set, a stream that is younger than the table shows as that.
         self.stream, self._streams = None, {}
         # By place, which is the hash of an item's key and then the key. Scans go in that order.
         self._items, self._places = {}, []
@@ -164,6 +165,7 @@ class Simulator:
             "TableName": self.name,
             "TableArn": self._table_arn,
             "TableStatus": "ACTIVE",
+            "CreationDateTime": self.created_at,
             "KeySchema": self._key_schema,
             "AttributeDefinitions": [
                 {"AttributeName": name, "AttributeType": kind} for name, kind in self.keys.items()
