@@ -8,7 +8,7 @@ from dynapoll import CheckpointError, StopReason, follow, follow_table
 from dynapoll.changes import ChangesPoller, Grant, create_app, open_change_log
 from dynapoll.checkpoints.shared import SharedStore
 from dynapoll.testing import EventRecorder
-from tests.changes.conftest import host
+from tests.changes import conftest as feeds
 from tests.support.memory import Gate, stamps
 from tests.support.sources import Sources
 
@@ -21,8 +21,6 @@ def let_pass(seconds):
 
 
 class Fixtures:
-    host = staticmethod(host)
-
     @pytest.fixture
     def sources(self, target, serve, monkeypatch):
         monkeypatch.delenv("AWS_ENDPOINT_URL_DYNAMODB_STREAMS", raising=False)
@@ -91,8 +89,9 @@ class Contract(Fixtures):
         assert read_after_writing(3) == [3]
         assert read_after_writing() == []
 
-    def test_a_feed_resumes_with_its_board(self, target, stack, host):
+    def test_a_feed_resumes_with_its_board(self, target, stack):
         log = stack.enter_context(open_change_log("changes.db"))
+        host = feeds.host.__wrapped__(stack)
         url = host(create_app(log, {"key": Grant("reader")}.get)).url
 
         def read_after(*change):
