@@ -53,6 +53,7 @@ class DynamoDbStore(SharedStore):
         self._tail = ""
         self._saves = 0
         self._own_series = ""
+        self._last_text: str | None = None
         # Kept only while the next write must join too many series into one.
         self._chunks_text: str | None = None
         # Chunks that the head has stopped naming, or never did.
@@ -65,6 +66,9 @@ class DynamoDbStore(SharedStore):
                     self._table, "get_item", Key=self._item_key(_HEAD), ConsistentRead=True
                 )
             except SourceError as error:
+                if error.code == failures.INVALID:  # The key is all that this request has.
+                    evidence = "they aren't the strings 'checkpoint' and 'part'"
+                    raise failures.wrong_keys(self._table, evidence) from error
                 # A table that vanishes later is a fault, not an empty checkpoint.
                 if error.code != failures.NO_TABLE or self._has_answered or not self._may_create:
                     raise
@@ -74,12 +78,18 @@ class DynamoDbStore(SharedStore):
             return Claim()
         head = self._checked(codec.decode_item(reply["Item"]))
         with self._reading():
+            if not isinstance(head.get("holder", ""), str):
+                raise TypeError("its holder isn't a name")
             return Claim(head.get("holder"), int(head["beat"]), float(head["term"]))
 
     def take(self, seen: Claim, holder: str, term: float) -> bool:
         values = {"holder": holder, "term": term, "version": _VERSION, "beat": seen.beat + 1}
         if seen.holder is None:
-            return self._set(values, "attribute_not_exists(#holder)", {})
+            # The beat keeps a request that was delayed on its way from reviving an old tenure.
+            unchanged = "#beat = :was AND attribute_not_exists(#holder)"
+            return self._set(
+                values, f"attribute_not_exists(#beat) OR ({unchanged})", {"was": seen.beat}
+            )
         was = {"seen": seen.holder, "was": seen.beat}
         return self._set(values, "#holder = :seen AND #beat = :was", was)
 
@@ -90,12 +100,19 @@ class DynamoDbStore(SharedStore):
         return self._update("REMOVE #holder", "#holder = :me", {"me": holder})
 
     def read(self) -> str | None:
-        with self._explaining():
-            items = {item.get("part"): item for item in self._items()}
-        head = self._checked(items.pop(_HEAD)) if _HEAD in items else {}
+        # A query isn't atomic. A missing chunk is damage only if nobody has saved meanwhile.
+        saves_before = None
+        while True:
+            with self._explaining():
+                items = {item.get("part"): item for item in self._items()}
+            head = self._checked(items.pop(_HEAD)) if _HEAD in items else {}
+            with self._reading():
+                self._series = dict(json.loads(head.get("series", "[]")))
+                self._tail, self._saves = head.get("tail", ""), int(head.get("saves", 0))
+                if self._saves == saves_before or all(p in items for p in _parts(self._series)):
+                    break
+            saves_before = self._saves
         with self._reading():
-            self._series = dict(json.loads(head.get("series", "[]")))
-            self._tail, self._saves = head.get("tail", ""), int(head.get("saves", 0))
             text = "".join(items.pop(part)["text"] for part in _parts(self._series))
             whole = text + self._tail
         self._chunks_text = text if len(self._series) >= _MOST_SERIES else None
@@ -104,6 +121,8 @@ class DynamoDbStore(SharedStore):
 
     def write(self, holder: str, text: str, *, is_whole: bool) -> bool:
         """A repeat stores the same text in the same places."""
+        if text is self._last_text:  # It is stored, but Ctrl-C came before the caller heard.
+            return True
         own, series, tail = self._own_series, self._series.copy(), self._tail + text
         if is_whole or self._chunks_text is not None:
             tail = text if is_whole else f"{self._chunks_text}{tail}"
@@ -122,7 +141,7 @@ class DynamoDbStore(SharedStore):
         if own != self._own_series:
             self._litter.update(_parts(self._series))
         self._own_series, self._series, self._tail = own, series, tail
-        self._saves, self._chunks_text = self._saves + 1, None
+        self._saves, self._chunks_text, self._last_text = self._saves + 1, None, text
         self._tidy()
         return True
 

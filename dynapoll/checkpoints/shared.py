@@ -14,8 +14,8 @@ from dynapoll._monotonic import real_monotonic
 from dynapoll._text import printable, quoted
 from dynapoll.checkpoints.journal import Journal, Write, own_copy
 from dynapoll.checkpoints.lease import Claim, Lease, Verdict
-from dynapoll.checkpoints.local import restore, save_failure
-from dynapoll.errors import CheckpointError, SourceError
+from dynapoll.checkpoints.local import restore
+from dynapoll.errors import CheckpointError, CheckpointSaveError, SourceError
 from dynapoll.polling.checkpoint import Checkpoint, Listener, Standing
 from dynapoll.polling.source import Source
 
@@ -29,7 +29,7 @@ class SharedStore(abc.ABC):
 
     A method that takes ``holder`` does nothing, and gives False, unless that is the lease's holder.
     Each may be called again after it fails. A failure that may pass is a ``SourceError``, and any
-    other a ``CheckpointError``.
+    other a ``CheckpointError``. Both name the checkpoint.
     """
 
     name: str
@@ -110,8 +110,8 @@ class Shared(Checkpoint):
         self._first_state = state and own_copy(state)
         try:
             self._tend_lease()
+            self._start_tending()  # First, since a large checkpoint takes a while to load.
             self.load()
-            self._start_tending()
         except BaseException:
             self._let_go()
             raise
@@ -151,7 +151,7 @@ class Shared(Checkpoint):
         try:
             _persist(self._save)
         except SourceError as error:
-            raise save_failure(self._store.name, error) from error
+            raise _save_failure(error) from error
         finally:
             self._let_go()
 
@@ -165,7 +165,7 @@ class Shared(Checkpoint):
                 stored = self._store.write(lease.me, write.text, is_whole=write.is_whole)
             except CheckpointError as error:
                 self._loaded = None
-                raise save_failure(self._store.name, error) from error
+                raise _save_failure(error) from error
             if not stored:
                 self._refuse(lease)
                 return
@@ -216,7 +216,7 @@ class Shared(Checkpoint):
 
     def _tend_lease(self) -> None:
         """Look, take or renew, if that is due. Raises ``CheckpointError``."""
-        lease, before = self._lease, self.standing
+        lease = self._lease
         try:
             if lease is self._refused:
                 self._lose()
@@ -237,13 +237,14 @@ class Shared(Checkpoint):
             self._failing = True
             if lease.is_taken and not lease.holds(real_monotonic()):
                 self._tell_of_loss()
-        if self.standing is not before or before is Standing.STANDING_BY:
-            self._listener.wake()
+        # Even if the standing is as before: the lease may have lapsed while the request was out.
+        self._listener.wake()
 
     def _try_to_take(self, lease: Lease) -> None:
         # Only a sign of life from after the call of finish() counts.
-        watched, self._watching_to_finish = self._watching_to_finish, self._finishing
+        finishing = self._finishing
         claim = self._store.look()
+        watched, self._watching_to_finish = self._watching_to_finish, finishing
         verdict = lease.saw(claim, sent_at := real_monotonic())
         if verdict is Verdict.TAKE and self._store.take(claim, lease.me, lease.term):
             lease.granted(sent_at)
@@ -269,6 +270,12 @@ def in_use(name: str, claim: Claim) -> CheckpointError:
     return CheckpointError(
         f"The checkpoint {name} is held by {printable(claim.holder or '', 100)}, which is running. "
         "Stop that one first, or use another checkpoint."
+    )
+
+
+def _save_failure(error: Exception) -> CheckpointSaveError:
+    return CheckpointSaveError(
+        f"{error} The last good save is kept; once that is fixed, start again to resume from it."
     )
 
 

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import dynapoll
-from tests.benchmarks import backlog, feed, live, streams
+from tests.benchmarks import backlog, checkpoints, feed, live, streams
 from tests.support import servers
 
 ON_DYNALITE = {
@@ -18,6 +18,11 @@ ON_DYNALITE = {
     "skew": live.skew,
     "feed": feed.serving,
     "savings": feed.savings,
+    "checkpoint-live": checkpoints.live,
+    "checkpoint-backlog": checkpoints.backlog,
+    "checkpoint-feed": checkpoints.board,
+    "checkpoint-takeover": checkpoints.takeover,
+    "checkpoint-crashes": checkpoints.crashes,
 }
 GROUPS = ON_DYNALITE | {
     "stream-backlog": streams.backlog,

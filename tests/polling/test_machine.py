@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from dynapoll import Config, SourceError, StopReason
 from dynapoll.config.parts import Pace
-from dynapoll.polling.checkpoint import Checkpoint
+from dynapoll.polling.checkpoint import Checkpoint, Standing
 from dynapoll.polling.lanes import MOST_READS, Send
 from dynapoll.polling.machine import Do, Machine, Phase, Reply, Report, Sleep
 from dynapoll.polling.source import CaughtUp, End, Page, Read, Wait
@@ -61,11 +61,25 @@ class Queues:
         self.reason, self.last_reads = self.reason or reason, set()
 
 
+class Leased(Checkpoint):
+    """A shared checkpoint, whose standing and failures the test sets."""
+
+    is_kept, standing = True, Standing.CURRENT
+
+    def __init__(self, batch):
+        self.batch, self.stored, self.is_down = batch, {}, False
+
+    def admit(self):
+        return self.standing is Standing.CURRENT
+
+
 class Driver:
-    def __init__(self, lanes=1, **settings):
+    may_follow, may_rest_in = MAY_FOLLOW, (Phase.HOLDING,)
+
+    def __init__(self, lanes=1, checkpoint=None, **settings):
         self.source, self.heard, self.now = Queues(lanes), True, 0.0
         self.machine = Machine(
-            self.source, Pace.of(Config(**settings)), lambda: self.heard, Checkpoint()
+            self.source, Pace.of(Config(**settings)), lambda: self.heard, checkpoint or Checkpoint()
         )
         self.in_flight, self.delivered, self.reports, self.sent_at = [], [], [], []
         self.unsaved = False
@@ -78,7 +92,7 @@ class Driver:
         machine = self.machine
         before, ended = machine.phase, machine.ending is not None
         step = machine.next_step(self.now)
-        assert machine.phase in MAY_FOLLOW.get(before, set(Phase) - {Phase.NEW, Phase.LOADING})
+        assert machine.phase in self.may_follow.get(before, set(Phase) - {Phase.NEW, Phase.LOADING})
         assert not ended or step in {Do.LOAD, Do.CLOSE}
         match step:
             case Send(lane, read):
@@ -101,7 +115,7 @@ class Driver:
                 self.reports.append(error)
             case Sleep(until):
                 assert until is None or until > self.now
-                assert until or self.in_flight or machine.phase is Phase.HOLDING, "it would hang"
+                assert until or self.in_flight or machine.phase in self.may_rest_in, "it would hang"
         return step
 
     def answer(self, index=0, error=None):
@@ -123,14 +137,56 @@ class Driver:
         return [now for name, now in self.sent_at if name == lane]
 
 
+class SharedDriver(Driver):
+    """A reload undoes what was delivered and not saved, as a transaction would."""
+
+    may_follow = dict.fromkeys(Phase, frozenset(Phase) - {Phase.NEW})
+    may_rest_in = (Phase.HOLDING, Phase.STANDING_BY)
+
+    def __init__(self, batch=None, **settings):
+        self.kept, self.retry_at = Leased(batch), 0
+        super().__init__(checkpoint=self.kept, **settings)
+
+    def step(self, most_events=None):
+        kept, count, was_unsaved = self.kept, len(self.delivered), self.unsaved
+        is_first, step = self.machine.phase is Phase.NEW, super().step(most_events)
+        if isinstance(step, Send) or step in (Do.DELIVER, Do.SAVE):
+            assert kept.standing is Standing.CURRENT
+            assert self.now >= self.retry_at
+        if step is Do.DELIVER:
+            assert not was_unsaved
+            assert len(self.delivered) - count <= (kept.batch or len(self.delivered))
+        elif isinstance(step, Report) and step.error.code == "Store":
+            self.retry_at = self.now + self.reports.pop().retry_in
+        elif step in (Do.LOAD, Do.SAVE) and kept.is_down and not is_first:
+            self.unsaved = was_unsaved
+            self.machine.tell(SourceError("down", code="Store"), pause=True)
+        elif step is Do.SAVE:
+            kept.stored = self.source._next.copy()
+        elif step is Do.LOAD and kept.standing is Standing.TO_LOAD:
+            self._reload()
+        return step
+
+    def _reload(self):
+        source, stored = self.source, self.kept.stored
+        source._next = {lane: stored.get(lane, 0) for lane in source.lanes}
+        source._steps = {lane: source._plan(lane) for lane in source.lanes}
+        source.reason, source.last_reads = None, set()
+        self.delivered = [event for event in self.delivered if event[1] < source._next[event[0]]]
+        self.kept.standing, self.unsaved = Standing.CURRENT, False
+        self.machine.start_over()
+
+
 class Life(RuleBasedStateMachine):
+    new_driver = Driver
+
     @initialize(
         lanes=st.sampled_from([1, 2, MOST_READS + 3]),
         idle_timeout=st.sampled_from([None, 5]),
         stop_on_permanent_error=st.booleans(),
     )
     def begin(self, **settings):
-        self.driver = Driver(**settings)
+        self.driver = self.new_driver(**settings)
         self.machine = self.driver.machine
         self.owed, self.first_ending, self.crashed, self.failures = [], None, False, []
 
@@ -196,8 +252,35 @@ class Life(RuleBasedStateMachine):
             assert got == stored[: len(got)], "each once, in order, with no gap"
 
 
-TestLife = Life.TestCase
-TestLife.settings = settings(max_examples=200, stateful_step_count=40)
+class SharedLife(Life):
+    new_driver = SharedDriver
+
+    @rule(batch=st.sampled_from([None, 1, 2]))
+    def set_batch(self, batch):
+        self.driver.kept.batch = batch
+
+    @rule(standing=st.sampled_from([Standing.STANDING_BY, Standing.TO_LOAD]))
+    def lose_or_retake(self, standing):
+        self.driver.kept.standing = standing
+
+    @rule(is_down=st.booleans())
+    def break_or_mend_the_store(self, is_down):
+        self.driver.kept.is_down = is_down
+
+    def teardown(self):
+        if hasattr(self, "driver"):
+            kept = self.driver.kept
+            kept.is_down = False
+            if kept.standing is Standing.STANDING_BY:
+                kept.standing = Standing.TO_LOAD
+            self.failures = (
+                self.driver.source.heard_of
+            )  # A reload voids those that were on the way.
+        super().teardown()
+
+
+TestLife, TestSharedLife = Life.TestCase, SharedLife.TestCase
+TestLife.settings = TestSharedLife.settings = settings(max_examples=200, stateful_step_count=40)
 
 
 def test_each_lane_fails_and_backs_off_alone():
