@@ -93,8 +93,9 @@ def _live(keys, count, target):
             if number == keys + 1:
                 before = sum(sizes), source.units
             if number == keys + 1 + count:
-                return (sum(sizes) - before[0]) / count, (source.units - before[1]) / count
+                break
             source.count += number >= keys
+        return (sum(sizes) - before[0]) / count, (source.units - before[1]) / count
 
 
 def live(options):
