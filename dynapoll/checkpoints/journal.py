@@ -17,8 +17,7 @@ from dynapoll.checkpoints import delta
 
 FORMAT = "dynapoll-checkpoint"
 _VERSION = 2
-# The deltas may grow as large as the snapshot, so rewriting it at most doubles what is written.
-# This spares a small one from being rewritten at nearly every save.
+# A small snapshot is spared from being rewritten at nearly every save.
 _LEAST_ROOM = 4096
 # What a checkpoint is of, by the name that only that kind of source has in its identity.
 _KINDS = {"workflow": "one workflow", "stream of": "a whole table", "feed": "a changes feed"}
@@ -61,7 +60,7 @@ def parse(stored: str | bytes) -> Contents:
     # An editor may have saved it in an encoding that ours wouldn't continue.
     is_ours = isinstance(stored, str) or stored.startswith(b'{"')
     appendable = document["version"] == _VERSION and is_ours and lines and not unfinished
-    return Contents(document["of"], state, max(size, _LEAST_ROOM) - len(rest) if appendable else 0)
+    return Contents(document["of"], state, _room_after(size) - len(rest) if appendable else 0)
 
 
 def kind_of(identity: Mapping[str, object]) -> str:
@@ -84,7 +83,7 @@ def whole(identity: Identity, state: dict[str, Any], *, takes_deltas: bool = Tru
     text = _compact(head | {"state": state})
     if not takes_deltas:
         return Write(text, True, own_copy(state), 0)
-    return Write(text + "\n", True, own_copy(state), max(len(text), _LEAST_ROOM))
+    return Write(text + "\n", True, own_copy(state), _room_after(len(text)))
 
 
 class Journal:
@@ -116,6 +115,11 @@ class Journal:
 def own_copy(state: dict[str, Any]) -> dict[str, Any]:
     """A source may go on changing its state's members, but nothing within those."""
     return {name: v.copy() if isinstance(v, dict | list) else v for name, v in state.items()}
+
+
+def _room_after(snapshot: int) -> int:
+    """For deltas. With more, opening reads more; with less, a growing state is rewritten more."""
+    return max(2 * snapshot, _LEAST_ROOM)
 
 
 def _compact(value: object) -> str:

@@ -51,7 +51,7 @@ def test_a_save_appends_until_the_deltas_outgrow_the_snapshot(memory):
     for event in follow("wf", 30, until=lambda: True, checkpoint=FILE):
         if event.timestamp % 1000 == 0:
             sizes.append(len((text := FILE.read_text()).partition("\n")[0]) / len(text))
-    assert 0.49 < min(sizes) < 0.6 < max(sizes) == pytest.approx(1, abs=0.001)
+    assert 0.33 < min(sizes) < 0.4 < max(sizes) == pytest.approx(1, abs=0.001)
     assert read_all() == []
 
 
