@@ -35,17 +35,23 @@ def handling(handler: Callable[[int], None]) -> Iterator[None]:
         restore()
 
 
-def drain(events: Follower[E], handle: Callable[[E], object]) -> int | None:
+def drain(
+    events: Follower[E],
+    handle: Callable[[E], object],
+    on_interrupt: Callable[[], None] | None = None,
+) -> int | None:
     """Handle each event. Returns the signal that stopped the loop, if one did.
 
     The first signal lets the event in hand finish, so a checkpoint repeats nothing. A second
-    doesn't wait.
+    doesn't wait: it calls ``on_interrupt``, and raises wherever the thread happens to be.
     """
     caught: list[int] = []
 
     def stop(number: int) -> None:
         caught.append(number)
         if len(caught) > 1:
+            if on_interrupt:
+                on_interrupt()
             raise KeyboardInterrupt
         events.stop()
 

@@ -54,6 +54,7 @@ def run(
     console: Console,
     handle: Callable[[DynamoDbEvent], object],
     on_quiet: Callable[[], None] | None = None,
+    on_interrupt: Callable[[], None] | None = None,
 ) -> tuple[StopReason | None, int]:
     """Handle each event. Returns why that ended, and the exit status that says so."""
     config = attrs.evolve(request.config, stop_on_permanent_error=True)
@@ -78,7 +79,7 @@ def run(
     )
     kept = checkpoint_for(request.checkpoint, source, config)
     events = Follower(request.name, source, Pace.of(config), kept, options)
-    if (caught := drain(events, handle)) is not None:
+    if (caught := drain(events, handle, on_interrupt)) is not None:
         return None, exits.INTERRUPTED if caught == signal.SIGINT else exits.TERMINATED
     return events.reason, exits.WORKFLOW_FAILED if events.reason is StopReason.FAILED else exits.OK
 
