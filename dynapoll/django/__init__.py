@@ -5,5 +5,6 @@ from dynapoll._extras import require
 require("django", "dynapoll.django")
 
 from dynapoll.django.command import PollingCommand, TableCommand  # noqa: E402
+from dynapoll.django.store import DatabaseCheckpoint  # noqa: E402
 
-__all__ = ["PollingCommand", "TableCommand"]
+__all__ = ["DatabaseCheckpoint", "PollingCommand", "TableCommand"]

@@ -5,15 +5,20 @@ from typing import Any
 
 import attrs
 from django.core.management.base import BaseCommand, CommandError, CommandParser
-from django.db import connections
 
 from dynapoll._text import quoted
 from dynapoll.checkpoints.local import CheckpointStore
 from dynapoll.checkpoints.targets import CheckpointTarget
+from dynapoll.config.settings import SETTINGS
+from dynapoll.django.batches import InBatches
+from dynapoll.django.connections import OnFreshConnections, close_stale_connections
+from dynapoll.django.store import DatabaseCheckpoint
 from dynapoll.errors import DynapollError
 from dynapoll.events import DynamoDbEvent
 from dynapoll.terminal import exits, flags, tail
 from dynapoll.terminal.console import Console
+
+_LEASE = "dynapoll_lease"
 
 
 class FollowingCommand(BaseCommand):
@@ -26,12 +31,21 @@ class FollowingCommand(BaseCommand):
         for flag in self._flags:
             action = "append" if flag.repeats else "store" if flag.metavar else "store_true"
             shape: dict[str, Any] = {"metavar": flag.metavar} if flag.metavar else {}
-            parser.add_argument(
-                *flag.spellings, dest=flag.name, action=action, help=flag.help, **shape
-            )
+            about = flag.help + (" Or db:NAME." if flag.name == "checkpoint" else "")
+            parser.add_argument(*flag.spellings, dest=flag.name, action=action, help=about, **shape)
+
+    def create_parser(self, prog_name: str, subcommand: str, **kwargs: Any) -> CommandParser:
+        parser = super().create_parser(prog_name, subcommand, **kwargs)
+        # Added last, so that it gives way to a subclass's own option of that name.
+        taken = {name for a in parser._actions for name in (a.dest, *a.option_strings)}
+        if not {"lease", "--lease"} & {*taken, *self.stealth_options}:
+            about = SETTINGS["lease"].metadata["about"]
+            parser.add_argument("--lease", dest=_LEASE, metavar="SECONDS", help=about)
+        return parser
 
     def handle(self, *args: Any, **options: Any) -> None:
         ours = {flag.name: options.get(flag.name) for flag in self._flags}
+        ours["lease"] = options.get(_LEASE)
         console = Console(
             self.stdout,
             self.stderr,
@@ -40,6 +54,7 @@ class FollowingCommand(BaseCommand):
         )
         try:
             request = self._request_for(options.get("workflow_id"), ours)
+            request = attrs.evolve(request, checkpoint=_resolved(request.checkpoint))
             status = self._follow(request, console, ours)
         except DynapollError as error:
             raise CommandError(str(error), returncode=exits.status_for(error)) from error
@@ -70,14 +85,19 @@ class _HandlingCommand(FollowingCommand):
 
     def _follow(self, request: tail.Request, console: Console, options: dict[str, Any]) -> int:
         def handle(event: DynamoDbEvent) -> None:
-            _close_stale_connections()
+            close_stale_connections()
             self.handle_event(event)
 
         self._checkpoint_flag = options["checkpoint"]
-        checkpoint = self._checkpoint_for(request)
-        if isinstance(checkpoint, CheckpointStore):
-            checkpoint = _OnFreshConnections(checkpoint)
-        _, status = tail.run(attrs.evolve(request, checkpoint=checkpoint), console, handle)
+        checkpoint = _resolved(self._checkpoint_for(request))
+        if isinstance(checkpoint, DatabaseCheckpoint):
+            batches = InBatches(checkpoint, self.handle_event)
+            request = attrs.evolve(request, checkpoint=batches)
+            _, status = tail.run(request, console, batches.handle, on_interrupt=batches.abandon)
+        else:
+            if isinstance(checkpoint, CheckpointStore):
+                checkpoint = OnFreshConnections(checkpoint)
+            _, status = tail.run(attrs.evolve(request, checkpoint=checkpoint), console, handle)
         # SIGTERM is how a supervisor is meant to stop a worker.
         return exits.OK if status == exits.TERMINATED else status
 
@@ -93,10 +113,10 @@ class PollingCommand(_HandlingCommand):
         super().add_arguments(parser)
 
     def get_checkpoint(self, workflow_id: str) -> CheckpointTarget | None:
-        """Where to keep the position: by default, the file named by ``--checkpoint``.
+        """Where to keep the position: by default, what ``--checkpoint`` names.
 
-        To keep it in a model, return an object with ``load()`` and ``save(text)``. They are
-        called on the command's own thread too.
+        With a ``DatabaseCheckpoint``, what ``handle_event`` writes to that database happens once.
+        An object with ``load()`` and ``save(text)`` is called on the command's own thread.
         """
         return self._checkpoint_flag
 
@@ -121,24 +141,7 @@ class TableCommand(_HandlingCommand):
         return self.get_checkpoint()
 
 
-@attrs.frozen(repr=False)
-class _OnFreshConnections:
-    store: CheckpointStore
-
-    def __repr__(self) -> str:
-        return repr(self.store)
-
-    def load(self) -> str | None:
-        return self.store.load()
-
-    def save(self, text: str) -> None:
-        # The last save may come hours after the last event.
-        _close_stale_connections()
-        self.store.save(text)
-
-
-def _close_stale_connections() -> None:
-    """As Django does between requests, but sparing a transaction, such as a TestCase's."""
-    for connection in connections.all(initialized_only=True):
-        if not connection.in_atomic_block:
-            connection.close_if_unusable_or_obsolete()
+def _resolved(target: CheckpointTarget | None) -> CheckpointTarget | None:
+    if isinstance(target, str) and target.startswith("db:"):
+        return DatabaseCheckpoint(target.removeprefix("db:"))
+    return target

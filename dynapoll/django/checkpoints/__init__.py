@@ -1,0 +1,1 @@
+"""The app that holds the tables of ``DatabaseCheckpoint``. Add it to ``INSTALLED_APPS``."""
