@@ -53,7 +53,7 @@ class _Batches(Shared):
         self._connection = connections[store.using]
         self._transaction: transaction.Atomic | None = None
         # After the last event that was handled. None is released, which would cost a round trip.
-        self._savepoint = ""
+        self._savepoint: Any = None
         self._is_committed = False
 
     @property
@@ -128,7 +128,7 @@ class _Batches(Shared):
                     self._refuse(lease)
                     return
                 self._connection.on_commit(self._note_commit)
-                self._savepoint = transaction.savepoint(self._store.using)
+                self._savepoint = self._connection.savepoint()
             close_stale_connections()
         except BaseException:
             self._roll_back()

@@ -1,0 +1,60 @@
+"""The mirror command on PostgreSQL: its rate, and what crashes do to it."""
+
+import os
+import random
+import time
+from functools import partial
+
+from tests.benchmarks.measure import apart, interleaved, ratios, report, sample_item, spread
+from tests.benchmarks.streams import FIRST, serve_stored, serving
+from tests.support.django_crashes import FAULTS, crash_run, project_environment
+from tests.support.postgres import postgres
+
+
+def insert(count, url=None):
+    """Rows a second: by the command if there is a stream's URL, and otherwise by a bare loop."""
+    import django
+    from django.core.management import call_command
+    from django.db import transaction
+
+    django.setup()
+    from tests.support.django_mirror.models import Row
+
+    call_command("migrate", run_syncdb=True, verbosity=0)
+    call_command("flush", interactive=False)
+    flags = {"endpoint_url": url, "no_follow": True, "interval": 0.01}
+    items = [sample_item(f"wf-{number % 100}", FIRST + number) for number in range(count)]
+    if url:
+        call_command("mirror", **flags | {"checkpoint": "db:warm-up"}, actions="remove")
+    start = time.perf_counter()
+    if url:
+        call_command("mirror", since="oldest", checkpoint="db:mirror", **flags)
+    else:
+        with transaction.atomic():
+            for item in items:
+                Row.objects.create(stamp=item["timestamp"], data=item)
+    seconds = time.perf_counter() - start
+    assert Row.objects.count() == count
+    return count / seconds
+
+
+def rate(options):
+    count = int(20_000 * options.size)
+    with postgres() as cluster, serving(serve_stored, count, "NEW_IMAGE") as url:
+        os.environ.update(project_environment(cluster))
+        contestants = {
+            "the command": partial(apart, insert, count, url),
+            "a bare loop": partial(apart, insert, count),
+        }
+        results = interleaved(options.rounds, contestants)
+    for name, rates in results.items():
+        report(f"{name}, rows a second", spread(rates, 0))
+    report("the command's share of that rate", spread(ratios(*results.values())))
+
+
+def crashes(options):
+    events, faults = int(20_000 * options.size), max(int(30 * options.size), len(FAULTS))
+    chosen = (FAULTS * faults)[:faults]
+    random.Random(1).shuffle(chosen)
+    with postgres() as cluster:
+        report(f"{events:,} events, {faults} faults", crash_run(cluster, events, chosen))

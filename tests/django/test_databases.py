@@ -1,0 +1,33 @@
+"""``DatabaseCheckpoint`` on real databases. Django is global, so it runs in children."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.conftest import need
+from tests.support.django_crashes import FAULTS, Damage, crash_run, project_environment
+from tests.support.postgres import find_postgres, postgres
+from tests.support.servers import ROOT
+
+
+@pytest.fixture
+def cluster():
+    need(find_postgres(), "PostgreSQL and psycopg")
+    with postgres() as cluster:
+        yield cluster
+
+
+@pytest.mark.parametrize("database", ["sqlite", "postgres"])
+@pytest.mark.parametrize("suite", sorted(p.name for p in ROOT.glob("tests/django/inside_*.py")))
+def test_inside_a_project(suite, database, request):
+    cluster = request.getfixturevalue("cluster") if database == "postgres" else None
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", ROOT / "tests/django" / suite]
+    environment = os.environ | project_environment(cluster)
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_each_row_is_written_once_through_every_kind_of_crash(cluster):
+    assert crash_run(cluster, 1600, FAULTS) == Damage(lost=0, repeated=0, failed_copies=0)

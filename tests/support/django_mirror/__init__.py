@@ -1,0 +1,1 @@
+"""A Django project of one app, which mirrors a table into a model."""

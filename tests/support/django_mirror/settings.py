@@ -1,0 +1,14 @@
+import os
+
+SECRET_KEY = "test"
+INSTALLED_APPS = ["dynapoll.django", "dynapoll.django.checkpoints", "tests.support.django_mirror"]
+DEFAULT_AUTO_FIELD = "django.db.models.AutoField"
+
+if port := os.environ.get("MIRROR_POSTGRES_PORT"):
+    _database = {"ENGINE": "django.db.backends.postgresql", "HOST": "127.0.0.1", "PORT": port}
+    _database |= {"NAME": "postgres", "USER": "postgres"}
+else:
+    # In a file, since threads can't wait for each other's locks in memory.
+    _path = os.path.abspath("db.sqlite3")
+    _database = {"ENGINE": "django.db.backends.sqlite3", "NAME": _path, "TEST": {"NAME": _path}}
+DATABASES = {"default": _database}
