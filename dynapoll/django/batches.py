@@ -65,10 +65,8 @@ class _Batches(Shared):
         """A thread of its own would wait for the batch's lock."""
 
     def tend(self) -> None:
-        is_due = self._lease is self._refused or real_monotonic() >= self._lease.due
-        if is_due and not self._transaction:
+        if not self._transaction:
             self._tend_lease()
-            self._listener.wake()
 
     def admit(self) -> bool:
         if not self._transaction and super().admit():

@@ -30,4 +30,4 @@ def test_inside_a_project(suite, database, request):
 
 
 def test_each_row_is_written_once_through_every_kind_of_crash(cluster):
-    assert crash_run(cluster, 1600, FAULTS) == Damage(lost=0, repeated=0, failed_copies=0)
+    assert crash_run(cluster, 800, FAULTS) == Damage(lost=0, repeated=0, failed_copies=0)

@@ -39,6 +39,8 @@ def crash_run(cluster, events, faults):
     """Each fault strikes the holder, part of the way through a share of the events."""
     simulator, chance, failed = Simulator(shards=2), random.Random(1), 0
     environment = os.environ | project_environment(cluster)
+    # So that a holder that is frozen in a batch loses it before it wakes.
+    environment["PGOPTIONS"] = f"-c idle_in_transaction_session_timeout={1500 * _LEASE}"
     subprocess.run([*MANAGE, "migrate", "--run-syncdb", "-v0"], env=environment, check=True)
 
     def count(what="DISTINCT stamp"):
