@@ -30,9 +30,10 @@ class Mirror(PollingCommand):
     def __init__(self, at=None, then=None):
         """Once, after inserting the event ``at``, it calls ``then``."""
         super().__init__()
-        self.mishaps, self.announced = {at: then}, []
+        self.mishaps, self.handled, self.announced = {at: then}, [], []
 
     def handle_event(self, event):
+        self.handled.append(event.timestamp)
         Row.objects.create(stamp=event.timestamp)
         transaction.on_commit(lambda: self.announced.append(event.timestamp))
         self.mishaps.pop(event.timestamp, lambda: None)()
@@ -153,7 +154,7 @@ def test_a_former_holder_handles_nothing_more():
 
     with pytest.raises(CommandError, match="Gave up"):
         run(command := Mirror(5, lose_it), timeout=1.5)
-    assert rows() == command.announced == ALL[:100]
+    assert rows() == command.handled == ALL[:100]
 
 
 def test_an_idle_command_keeps_its_lease():
