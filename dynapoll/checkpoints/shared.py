@@ -151,7 +151,7 @@ class Shared(Checkpoint):
         try:
             _persist(self._save)
         except SourceError as error:
-            raise _save_failure(error) from error
+            raise failed_save(error) from error
         finally:
             self._let_go()
 
@@ -165,7 +165,7 @@ class Shared(Checkpoint):
                 stored = self._store.write(lease.me, write.text, is_whole=write.is_whole)
             except CheckpointError as error:
                 self._loaded = None
-                raise _save_failure(error) from error
+                raise failed_save(error) from error
             if not stored:
                 self._refuse(lease)
                 return
@@ -273,7 +273,7 @@ def in_use(name: str, claim: Claim) -> CheckpointError:
     )
 
 
-def _save_failure(error: Exception) -> CheckpointSaveError:
+def failed_save(error: Exception) -> CheckpointSaveError:
     return CheckpointSaveError(
         f"{error} The last good save is kept; once that is fixed, start again to resume from it."
     )

@@ -13,8 +13,7 @@ from django import db
 from django.db import connections, transaction
 
 from dynapoll._monotonic import real_monotonic
-from dynapoll.checkpoints.local import save_failure
-from dynapoll.checkpoints.shared import Shared, SharedTarget
+from dynapoll.checkpoints.shared import Shared, SharedTarget, failed_save
 from dynapoll.django.connections import close_stale_connections
 from dynapoll.django.store import DatabaseCheckpoint, DatabaseStore
 from dynapoll.errors import CheckpointError, CheckpointSaveError, SourceError
@@ -111,7 +110,7 @@ class _Batches(Shared):
             elif self._transaction:
                 self._commit()
         except SourceError as error:
-            raise save_failure(self._store.name, error) from error
+            raise failed_save(error) from error
         finally:
             super().close()
 
@@ -176,7 +175,7 @@ class _Batches(Shared):
                 raise
             self._roll_back()
             if isinstance(error, CheckpointError) and not isinstance(error, CheckpointSaveError):
-                raise save_failure(self._store.name, error) from error
+                raise failed_save(error) from error
             raise
 
     def _note_commit(self) -> None:

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import dynapoll
-from tests.benchmarks import backlog, checkpoints, feed, live, streams
+from tests.benchmarks import backlog, checkpoints, feed, live, mirror, streams
 from tests.support import servers
 
 ON_DYNALITE = {
@@ -18,6 +18,8 @@ ON_DYNALITE = {
     "skew": live.skew,
     "feed": feed.serving,
     "savings": feed.savings,
+    "mirror": mirror.rate,
+    "mirror-crashes": mirror.crashes,
     "checkpoint-live": checkpoints.live,
     "checkpoint-backlog": checkpoints.backlog,
     "checkpoint-feed": checkpoints.board,
