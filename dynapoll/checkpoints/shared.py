@@ -275,7 +275,8 @@ def in_use(name: str, claim: Claim) -> CheckpointError:
 
 def failed_save(error: Exception) -> CheckpointSaveError:
     return CheckpointSaveError(
-        f"{error} The last good save is kept; once that is fixed, start again to resume from it."
+        f"Can't save the position. {error} The last good save is kept; once that is fixed, start "
+        "again to resume from it."
     )
 
 
