@@ -37,6 +37,8 @@ class LookBack(_Part):
     sweep_every: float | None
     remembered: int
     linger: float
+    sort_key_prefix: str | None
+    sort_key_format: str | None
 
 
 @attrs.frozen

@@ -52,6 +52,10 @@ class Config:
         default=None,
         metadata=_takes(values.optional(values.exact_text), "Start of every event's sort key."),
     )
+    sort_key_format: str | None = attrs.field(
+        default=None,
+        metadata=_takes(values.optional(values.key_format), "How sort keys tell the time."),
+    )
     type_attribute: str = attrs.field(
         default="event_type", metadata=_takes(values.text, "Attribute with the event's type.")
     )

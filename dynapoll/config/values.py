@@ -17,6 +17,10 @@ Parser = Callable[[Any], Any]
 _UNITS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _DURATION = re.compile(r"([0-9.]+(?:e[+-]?[0-9]+)?) *(ms|s|min|m|h|d|)")
 _ACTIONS = ("insert", "modify", "remove", "expire")
+_KEY_FORMATS = (
+    *("seconds", "milliseconds", "microseconds", "nanoseconds"),
+    *("iso", "ulid", "uuid7", "opaque"),
+)
 _OFF = {"none", "null", "off", "never"}
 # About 31 years, which is well within what a thread can be told to wait.
 _MAX_SECONDS = 1e9
@@ -173,3 +177,9 @@ def lease(value: object) -> float:
     if not 1 <= (number := _duration(value)) <= _MAX_SECONDS:
         raise ValueError("1 s or more, since it is renewed three times over in that time")
     return number
+
+
+def key_format(value: object) -> str:
+    if (word := str(value).strip().lower()) not in _KEY_FORMATS:
+        raise ValueError(f"one of {', '.join(_KEY_FORMATS)}")
+    return word

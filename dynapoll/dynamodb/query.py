@@ -6,15 +6,9 @@ from typing import Any
 from dynapoll.config.parts import Table
 from dynapoll.dynamodb import failures
 from dynapoll.dynamodb.codec import DECODED, Wire, decode_item
-from dynapoll.dynamodb.request import call
 from dynapoll.dynamodb.retry import call_with_retries
 
 Item = dict[str, Any]
-
-
-def query_page(table: Table, **params: Any) -> tuple[list[Item], Wire | None]:
-    """One attempt at one page: its decoded items, and any key to go on from."""
-    return page_of(table, call(table, "query", ConsistentRead=True, **params))
 
 
 def query_all(table: Table, **params: Any) -> Iterator[Item]:

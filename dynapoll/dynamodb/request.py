@@ -1,10 +1,12 @@
 """One request to DynamoDB: within its deadline, with renewed credentials, and explained."""
 
 from collections.abc import Callable
+from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import Any
 
 from dynapoll import _deadline
+from dynapoll._times import now_micros, to_micros
 from dynapoll.config.parts import Table
 from dynapoll.dynamodb import failures, fastpath
 from dynapoll.dynamodb.codec import Wire
@@ -31,6 +33,15 @@ def can_open_at_a_time(table: Table) -> bool:
     meta = streams_client(table.connection, connect(table.connection)).meta
     known = "Timestamp" in meta.service_model.shape_for("GetShardIteratorInput").members
     return known and is_aws(meta.endpoint_url)
+
+
+def date_of(reply: Wire) -> float:
+    """The server's time. A mock may give none, and then it shares this machine's clock."""
+    try:
+        header = reply["ResponseMetadata"]["HTTPHeaders"]["date"]
+        return to_micros(parsedate_to_datetime(header)) / 1e6
+    except (KeyError, ValueError):
+        return now_micros() // 10**6
 
 
 def _call(table: Table, client_of: Callable[[Link], Any], operation: str, params: Wire) -> Wire:

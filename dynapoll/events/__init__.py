@@ -15,6 +15,7 @@ from dynapoll.errors import InputError
 Key: TypeAlias = int | Decimal | str | bytes
 T = TypeVar("T")
 
+KINDS = {int: "number", Decimal: "number", str: "text", bytes: "binary"}
 _MAX_ID_BYTES = 2048
 
 
@@ -153,6 +154,10 @@ def make_table_event(
     return cls(
         partition, sort, kind, item, False, terminal, action, previous, written_at, record_id
     )
+
+
+def kind_of(key: object) -> str | None:
+    return KINDS.get(type(key))
 
 
 def check_workflow_id(workflow_id: object) -> None:

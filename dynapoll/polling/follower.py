@@ -25,6 +25,7 @@ from dynapoll.polling.checkpoint import Checkpoint
 from dynapoll.polling.clock import Clock, SystemClock
 from dynapoll.polling.machine import Stats
 from dynapoll.polling.run import Run, log_error, logger
+from dynapoll.polling.signals import wanted_types
 from dynapoll.polling.source import E, Source, StopReason
 from dynapoll.polling.sync import WAIT_SLICE
 
@@ -38,6 +39,8 @@ class LoopOptions:
 
     timeout: float | None = None
     until: Callable[[], object] | None = None
+    # Events of other types count as done, and aren't yielded.
+    event_types: frozenset[str] | None = attrs.field(default=None, converter=wanted_types)
     on_error: Callable[[DynapollError], None] = log_error
     # Called whenever an interval passes with nothing to deliver, once a read has worked or
     # while standing by.
@@ -139,7 +142,8 @@ class _LoopRun(Run[E], Generic[E]):
                 for event in message() or ():
                     if self._deadline != inf:
                         self._time_left()
-                    yield event
+                    if options.event_types is None or event.event_type in options.event_types:
+                        yield event
                 self._job_is_out = False
                 self.wake()
             elif message is not None and not self.ending:

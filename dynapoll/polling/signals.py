@@ -26,12 +26,17 @@ def check_callback(callback: object) -> None:
             )
 
 
+def wanted_types(event_types: str | Iterable[str] | None) -> frozenset[str] | None:
+    if event_types is None:
+        return None
+    return frozenset([event_types] if isinstance(event_types, str) else event_types)
+
+
 def only_of_types(
     callback: Callable[[E], object], event_types: str | Iterable[str] | None
 ) -> Callable[[E], object]:
-    if event_types is None:
+    if (wanted := wanted_types(event_types)) is None:
         return callback
-    wanted = frozenset([event_types] if isinstance(event_types, str) else event_types)
     return lambda event: callback(event) if event.event_type in wanted else None
 
 

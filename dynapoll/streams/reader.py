@@ -1,17 +1,16 @@
 """Carrying out one of the table cursor's requests on DynamoDB."""
 
 import contextlib
-from email.utils import parsedate_to_datetime
 
 from dynapoll._monotonic import real_monotonic
-from dynapoll._times import now_micros, parse_time, to_micros
+from dynapoll._times import parse_time
 from dynapoll.config import Config
 from dynapoll.config.parts import events_table
 from dynapoll.dynamodb import codec, failures
 from dynapoll.dynamodb.codec import Wire
 from dynapoll.dynamodb.fastpath import UNPARSED
 from dynapoll.dynamodb.query import page_of
-from dynapoll.dynamodb.request import call, call_stream, can_open_at_a_time
+from dynapoll.dynamodb.request import call, call_stream, can_open_at_a_time, date_of
 from dynapoll.dynamodb.table import key_names
 from dynapoll.errors import SourceError
 from dynapoll.streams import records, requests
@@ -46,7 +45,7 @@ class Reader:
         except SourceError as error:
             of_stream = not isinstance(request, requests.Scan | requests.DescribeTable)
             if of_stream and error.code in {requests.EXPIRED, requests.TRIMMED, requests.NOT_FOUND}:
-                return requests.Refusal(_date(getattr(error.__cause__, "response", {})), error)
+                return requests.Refusal(date_of(getattr(error.__cause__, "response", {})), error)
             raise
         except (LookupError, TypeError, ValueError, AttributeError) as cause:
             raise failures.bad_reply(self._table, "a field is missing or malformed") from cause
@@ -61,7 +60,7 @@ class Reader:
             if label - table["CreationDateTime"].timestamp() > _SAME_MOMENT:
                 added = label
         return requests.TableFacts(
-            _date(reply),
+            date_of(reply),
             table["TableArn"],
             key_names(table),
             table.get("LatestStreamArn") if setup.get("StreamEnabled") else None,
@@ -77,7 +76,7 @@ class Reader:
         # Some local servers answer for the table's present stream, whichever was asked for.
         if not request.stream.endswith(stream.get("StreamLabel") or ""):
             error = failures.bad_reply(self._table, "it describes another stream")
-            return requests.Refusal(_date(reply), error)
+            return requests.Refusal(date_of(reply), error)
         shards = [
             requests.ListedShard(
                 shard["ShardId"],
@@ -87,7 +86,7 @@ class Reader:
             for shard in stream.get("Shards", ())
         ]
         turned_off, more = stream["StreamStatus"] == "DISABLED", stream.get("LastEvaluatedShardId")
-        return requests.Listing(_date(reply), shards, turned_off, more or None)
+        return requests.Listing(date_of(reply), shards, turned_off, more or None)
 
     def _open(self, request: requests.OpenShard) -> requests.Opened:
         def open_at(kind: str, **where: object) -> requests.Opened:
@@ -95,7 +94,7 @@ class Reader:
             reply = call_stream(
                 self._table, "get_shard_iterator", **shard, ShardIteratorType=kind, **where
             )
-            return requests.Opened(_date(reply), reply["ShardIterator"])
+            return requests.Opened(date_of(reply), reply["ShardIterator"])
 
         if request.after is not None:
             return open_at("AFTER_SEQUENCE_NUMBER", SequenceNumber=request.after)
@@ -122,7 +121,7 @@ class Reader:
                 events.append(records.record_event(record, action, config, keys))
                 places.append(place)
         is_large = len(reply[UNPARSED]) >= _LARGE_BYTES
-        return requests.Records(_date(reply), events, places, place, page.next_iterator, is_large)
+        return requests.Records(date_of(reply), events, places, place, page.next_iterator, is_large)
 
     def _scan(self, request: requests.Scan, limit: int | None) -> requests.Items:
         params: Wire = {"Limit": limit} if limit else {}
@@ -133,15 +132,6 @@ class Reader:
         items, last = page_of(self._table, reply)
         events = [records.backfill_event(item, self._config, request.keys) for item in items]
         if last is None:
-            return requests.Items(_date(reply), events, None)
+            return requests.Items(date_of(reply), events, None)
         partition, sort = (name and codec.decode(last[name]) for name in request.keys)
-        return requests.Items(_date(reply), events, (partition, sort))
-
-
-def _date(reply: Wire) -> float:
-    """The server's time. A mock may give none, and then it shares this machine's clock."""
-    try:
-        header = reply["ResponseMetadata"]["HTTPHeaders"]["date"]
-        return to_micros(parsedate_to_datetime(header)) / 1e6
-    except (KeyError, ValueError):
-        return now_micros() // 10**6
+        return requests.Items(date_of(reply), events, (partition, sort))

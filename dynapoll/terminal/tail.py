@@ -20,8 +20,8 @@ from dynapoll.terminal.console import Console
 from dynapoll.terminal.lines import event_line
 from dynapoll.terminal.signals import drain
 from dynapoll.terminal.summary import TableSummary, WorkflowSummary
-from dynapoll.workflows.keys import KeyOrTime
 from dynapoll.workflows.source import WorkflowSource
+from dynapoll.workflows.start import KeyOrTime
 
 _ENDINGS: dict[StopReason | None, tuple[str, str | None]] = {
     StopReason.COMPLETED: ("completed", "green"),

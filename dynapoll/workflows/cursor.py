@@ -15,6 +15,7 @@ behind it. Whichever learns that the run is ending makes the closing sweep, and 
 import copy
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import takewhile
 from operator import lt
 from typing import Any
 
@@ -22,12 +23,13 @@ import attrs
 
 from dynapoll.config.parts import LookBack
 from dynapoll.errors import SourceError
-from dynapoll.events import DynamoDbEvent, Key
+from dynapoll.events import DynamoDbEvent
 from dynapoll.polling.plans import Plan, PlanLane
 from dynapoll.polling.source import CaughtUp, End, Fail, Page, StopReason, Wait
 from dynapoll.workflows.position import Position
 from dynapoll.workflows.queries import HIGHEST, Query, Reply
 from dynapoll.workflows.rechecks import Rechecks, Span
+from dynapoll.workflows.start import Floor, PendingStart
 
 POLL, LOOK_BACK = "poll", "look-back"
 
@@ -37,24 +39,13 @@ _BRIDGE = 8
 _MOST_GIVING_WAY = 2.0
 
 
-@attrs.define
-class PendingSince:
-    """A ``since`` that no key has confirmed. It stays out of the position, and so of checkpoints.
-
-    ``fit`` takes one of the workflow's keys and gives ``since`` as such a key, or raises.
-    """
-
-    fit: Callable[[Key], Key]
-    refused: bool = False
-
-
 class Cursor:
     def __init__(
         self,
         settings: LookBack,
         error_types: Collection[str],
         position: Position | None = None,
-        since: PendingSince | None = None,
+        since: PendingStart | None = None,
     ) -> None:
         self.since = since
         self.lanes = {POLL: PlanLane(self._poll()), LOOK_BACK: PlanLane(self._look_back())}
@@ -74,6 +65,7 @@ class Cursor:
         self._close_at: float | None = None
         self._closing_lane: str | None = None
         self._sweep_again = False
+        self._floor: Floor | None = None
         self._now = 0.0
 
     @property
@@ -95,7 +87,7 @@ class Cursor:
         if self._close_at is not None:
             self._closing_lane = lane
         if isinstance(step, Query) and (limit := self.lanes[lane].limit):
-            return attrs.evolve(step, limit=limit)
+            return attrs.evolve(step, limit=min(limit, step.limit or limit))
         return step
 
     def delivered(self, event: DynamoDbEvent) -> None:
@@ -122,7 +114,8 @@ class Cursor:
         self._resume()
         while self.since is not None and self._close_at is None:
             # Only a real key shows their kind, so until there is one, this query is the poll.
-            if (yield from self._highest()) is None and self._close_at is None:
+            yield from self._highest()
+            if self.since is not None and self._close_at is None:
                 yield CaughtUp()
         more, resumed = None, bool(self._at.seen)
         while self._close_at is None:
@@ -219,18 +212,36 @@ class Cursor:
     def _highest(self) -> Plan[Any]:
         """The workflow's last key, if it has any. That is also what confirms ``since``."""
         while True:
+            if (start := self.since) is not None and start.last is not None:
+                return (yield from self._start_at_last(start.last))
             reply: Reply = yield HIGHEST
-            top = reply.keys[-1] if reply.keys else reply.more
-            if top is None or self.since is None:
+            top = reply.keys[0] if reply.keys else reply.more
+            if top is None or start is None:
                 return top
             try:
-                self._at.raise_floor(self.since.fit(top))
+                self._floor = start.floor(top)
             except SourceError as error:
-                self.since.refused = True
+                start.refused = True
                 yield Fail(error)
             else:
+                self._at.raise_floor(self._floor.key)
                 self.since = None
                 return top
+
+    def _start_at_last(self, count: int) -> Plan[Any]:
+        """The floor is the key just under the last ``count``, if there are more than that."""
+        top = more = None
+        left = count + 1
+        while left > 0:
+            reply: Reply = yield attrs.evolve(HIGHEST, through=more, limit=min(left, 2**31 - 1))
+            if reply.keys:
+                top = reply.keys[0] if top is None else top
+                if (left := left - len(reply.keys)) <= 0:
+                    self._at.raise_floor(reply.keys[-1])
+            if (more := reply.more) is None:
+                break
+        self.since = None
+        return top
 
     def _sweep_through(self, top: Any) -> Plan[None]:
         sweep = Span(self._at.floor, self._at.high)
@@ -293,6 +304,10 @@ class Cursor:
         at, keys, events = self._at, reply.keys, reply.events
         if not keys:
             return
+        if self._floor is not None:
+            for key in takewhile(self._floor.is_near, keys):
+                if self._floor.hides(key) and not at.knows(key):
+                    insort(at.seen, key)
         if (at.high is not None and keys[0] <= at.high) or not all(map(lt, keys, keys[1:])):
             unique = {e.timestamp: e for e in events if not at.knows(e.timestamp)}
             events = [unique[key] for key in sorted(unique)]

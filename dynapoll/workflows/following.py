@@ -1,6 +1,6 @@
 """A workflow as a ``for`` loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from dynapoll.checkpoints.targets import CheckpointTarget, checkpoint_for
@@ -10,8 +10,8 @@ from dynapoll.config.parts import Pace
 from dynapoll.events import DynamoDbEvent
 from dynapoll.polling.clock import Clock
 from dynapoll.polling.follower import Follower, LoopOptions
-from dynapoll.workflows.keys import Since
 from dynapoll.workflows.source import WorkflowSource
+from dynapoll.workflows.start import Since
 
 
 def follow(
@@ -20,6 +20,8 @@ def follow(
     *,
     until: Callable[[], object] | None = None,
     since: Since = None,
+    last: int | None = None,
+    event_types: str | Iterable[str] | None = None,
     checkpoint: CheckpointTarget | None = None,
     config: Config | None = None,
     clock: Clock | None = None,
@@ -34,8 +36,8 @@ def follow(
     An event is done when you ask for the next, so with a checkpoint the one in hand at a
     ``break`` or an exception comes again.
     """
-    options = LoopOptions(timeout=timeout, until=until)
+    options = LoopOptions(timeout=timeout, until=until, event_types=event_types)
     config = resolve(config, {"stop_on_permanent_error": True} | settings)
-    source = WorkflowSource(config, workflow_id, since)
+    source = WorkflowSource(config, workflow_id, since, last)
     kept = checkpoint_for(checkpoint, source, config)
     return Follower(workflow_id, source, Pace.of(config), kept, options, clock)

@@ -16,10 +16,11 @@ class Query:
     through: Key | None = None
     keys_only: bool = False
     late: bool = False
-    # Only the last key of the range.
-    highest: bool = False
-    # At most this many items, where a whole page has been throttled.
+    # From the top down. ``through`` is then exclusive.
+    descending: bool = False
     limit: int | None = None
+    # Half the price, for a look-back that only shortens a delay.
+    may_be_stale: bool = False
 
 
 @attrs.frozen
@@ -29,6 +30,9 @@ class Reply:
     keys: Sequence[Any]
     events: Sequence[DynamoDbEvent] = ()
     more: Any = None
+    # The server's time in epoch seconds, with any keys; and the read units, if it may be stale.
+    date: float | None = None
+    units: float = 0
 
 
-HIGHEST = Query(keys_only=True, highest=True)
+HIGHEST = Query(keys_only=True, descending=True, limit=1)

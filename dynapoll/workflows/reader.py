@@ -5,14 +5,15 @@ from dynapoll.config import Config
 from dynapoll.config.parts import Table
 from dynapoll.dynamodb import codec, failures
 from dynapoll.dynamodb.codec import Wire
-from dynapoll.dynamodb.query import query_page
-from dynapoll.events import make_event
-from dynapoll.workflows.keys import KINDS
+from dynapoll.dynamodb.query import page_of
+from dynapoll.dynamodb.request import call, date_of
+from dynapoll.events import KINDS, make_event
 from dynapoll.workflows.queries import Query, Reply
 
 
 def read(table: Table, config: Config, workflow_id: str, query: Query) -> Reply:
-    items, last = query_page(table, **_parameters(config, workflow_id, query))
+    reply = call(table, "query", **_parameters(config, workflow_id, query))
+    items, last = page_of(table, reply)
     sort_key = config.sort_key
     try:
         keys = [item[sort_key] for item in items]
@@ -26,8 +27,10 @@ def read(table: Table, config: Config, workflow_id: str, query: Query) -> Reply:
     if len(kinds) > 1 or None in kinds:
         raise failures.wrong_keys(table, f"the values of {quoted(sort_key)} aren't of one key type")
     if query.keys_only:
-        return Reply(keys, (), more)
-    return Reply(keys, [make_event(config, workflow_id, item, query.late) for item in items], more)
+        units = reply.get("ConsumedCapacity", {}).get("CapacityUnits", 0)
+        return Reply(keys, (), more, date_of(reply), units)
+    events = [make_event(config, workflow_id, item, query.late) for item in items]
+    return Reply(keys, events, more, date_of(reply))
 
 
 def _parameters(config: Config, workflow_id: str, query: Query) -> Wire:
@@ -38,7 +41,7 @@ def _parameters(config: Config, workflow_id: str, query: Query) -> Wire:
     prefix = None if config.sort_key_prefix is None else {"S": config.sort_key_prefix}
 
     condition = ""
-    if query.through is not None:
+    if query.through is not None and not query.descending:
         values[":through"] = codec.encode(query.through)
         condition = "#ts <= :through"
         if lowest := after or prefix:
@@ -50,6 +53,8 @@ def _parameters(config: Config, workflow_id: str, query: Query) -> Wire:
     elif after:
         values[":lastTimestamp"] = after
         condition = "#ts > :lastTimestamp"
+    if query.descending:
+        after = None if query.through is None else codec.encode(query.through)
     if after and ":lastTimestamp" not in values:
         # A key condition has room for one test of the sort key, so this is the strict bound.
         params["ExclusiveStartKey"] = {
@@ -62,7 +67,10 @@ def _parameters(config: Config, workflow_id: str, query: Query) -> Wire:
         names["#ts"] = config.sort_key
     if query.keys_only:
         params["ProjectionExpression"] = "#ts"
-    if limit := 1 if query.highest else query.limit:
-        params["Limit"] = limit
-    params["ScanIndexForward"] = not query.highest
+    if query.limit:
+        params["Limit"] = query.limit
+    if query.may_be_stale:
+        params["ReturnConsumedCapacity"] = "TOTAL"
+    params["ConsistentRead"] = not query.may_be_stale
+    params["ScanIndexForward"] = not query.descending
     return params

@@ -10,8 +10,8 @@ from dynapoll.config.parts import Pace
 from dynapoll.events import DynamoDbEvent
 from dynapoll.polling.clock import Clock
 from dynapoll.polling.poller import Poller
-from dynapoll.workflows.keys import Since
 from dynapoll.workflows.source import WorkflowSource
+from dynapoll.workflows.start import Since
 
 
 class DynamoDbPollingService(Poller[DynamoDbEvent]):
@@ -24,17 +24,22 @@ class DynamoDbPollingService(Poller[DynamoDbEvent]):
         self._config = resolve(config, settings)
 
     def start_polling(
-        self, workflow_id: str, since: Since = None, checkpoint: CheckpointTarget | None = None
+        self,
+        workflow_id: str,
+        since: Since = None,
+        checkpoint: CheckpointTarget | None = None,
+        *,
+        last: int | None = None,
     ) -> None:
         """Deliver the workflow's events, past and future, until it ends. Returns at once.
 
         Starting the id being polled does nothing, and starting another replaces the run. Starting
-        the same id after a stop carries on without repeats. ``since`` is a sort key, exclusive;
-        a checkpoint that has been saved wins over it.
+        the same id after a stop carries on without repeats. ``since`` is a sort key, a time or an
+        age, exclusive, and ``last`` a number of events. A saved checkpoint wins over both.
         """
         with self._starting() as start:
             config = self._current_config()
-            source = WorkflowSource(config, workflow_id, since)
+            source = WorkflowSource(config, workflow_id, since, last)
             kept = checkpoint_for(checkpoint, source, config)
             self._launch(start, workflow_id, source, Pace.of(config), kept)
 

@@ -11,17 +11,19 @@ from dynapoll.errors import SourceError
 from dynapoll.events import DynamoDbEvent, check_workflow_id
 from dynapoll.polling.source import DECISIONS, Read, SourceStep, StopReason
 from dynapoll.workflows import reader, state
-from dynapoll.workflows.cursor import LOOK_BACK, POLL, Cursor, PendingSince
-from dynapoll.workflows.keys import check_since, fit_since
+from dynapoll.workflows.cursor import LOOK_BACK, POLL, Cursor
 from dynapoll.workflows.position import Position
 from dynapoll.workflows.queries import Reply
+from dynapoll.workflows.start import PendingStart, pending_start
 
 
 class WorkflowSource:
     lanes: Collection[str] = (POLL, LOOK_BACK)
     lag = None
 
-    def __init__(self, config: Config, workflow_id: str, since: object = None) -> None:
+    def __init__(
+        self, config: Config, workflow_id: str, since: object = None, last: object = None
+    ) -> None:
         check_workflow_id(workflow_id)
         self.identity: Mapping[str, str | None] = {
             "workflow": workflow_id,
@@ -33,8 +35,7 @@ class WorkflowSource:
         self._workflow_id = workflow_id
         self._read = partial(reader.read, events_table(config), config, workflow_id)
         self._has_read = False
-        key = check_since(since, config)
-        self._since = None if key is None else PendingSince(partial(fit_since, key, config=config))
+        self._since = pending_start(since, last, config)
         self.start_over()
 
     def next_step(self, lane: str, now: float) -> SourceStep[DynamoDbEvent]:
@@ -65,7 +66,7 @@ class WorkflowSource:
             since = self._since = theirs
         self._start_at(previous._cursor.position, since)
 
-    def _start_at(self, position: Position, since: PendingSince | None) -> None:
+    def _start_at(self, position: Position, since: PendingStart | None) -> None:
         self._cursor = Cursor(LookBack.of(self._config), self._config.error_types, position, since)
 
     def _answer(self, lane: str, reply: Reply) -> None:

@@ -7,9 +7,8 @@ from typing import Any
 
 from dynapoll.config import Config
 from dynapoll.dynamodb import codec
-from dynapoll.events import make_event
+from dynapoll.events import kind_of, make_event
 from dynapoll.polling.source import StopReason
-from dynapoll.workflows.keys import kind_of
 from dynapoll.workflows.position import Position
 from dynapoll.workflows.rechecks import Span
 

@@ -83,8 +83,8 @@ class Simulation:
         through = float("inf") if query.through is None else query.through
         assert after < through, "DynamoDB refuses an empty range"
         keys = sorted(key for key in self.items if after < key <= through)
-        size = 1 if query.highest else min(self.page_size, query.limit or self.page_size)
-        keys = keys[-1:] if query.highest else keys[:size]
+        size = min(self.page_size, query.limit or self.page_size)
+        keys = (keys[::-1] if query.descending else keys)[:size]
         self.items_read += len(keys)
         items = [{"timestamp": key, "event_type": self.items[key]} for key in keys]
         events = [make_event(self.config, "wf", item, query.late) for item in items]

@@ -105,7 +105,7 @@ def test_items_that_expire_cause_no_repeat(table, make_service, clock):
 def test_a_since_of_the_wrong_kind_is_explained_and_never_saved(table):
     table.put(1767261600000, 1767261601000)
     with pytest.raises(SourceError, match="holds number values, such as 1767261601000"):
-        stored(since="1767261600000", checkpoint="position")
+        stored(since="first", checkpoint="position")
     since = datetime(2026, 1, 1, 10, tzinfo=UTC)
     assert stamps(stored(since=since, checkpoint="position")) == [1767261601000]
 
