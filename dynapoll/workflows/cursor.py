@@ -5,6 +5,7 @@ Invariants:
 - ``seen`` is sorted, lies above ``floor``, and holds each key there that was delivered or is held.
 - A key enters ``seen`` only once delivered or held, so a stop at any step loses nothing.
 - Nothing at or under the floor is read, and the floor passes a key only right after a read of it.
+- Only a look-back that merely shortens a delay may read stale data. No promise rests on one.
 - Terminal events are held until a whole sweep, begun after the deciding one was read, has been
   delivered. They come last, highest key first, so the very last is the one that decides.
 
@@ -26,6 +27,7 @@ from dynapoll.errors import SourceError
 from dynapoll.events import DynamoDbEvent
 from dynapoll.polling.plans import Plan, PlanLane
 from dynapoll.polling.source import CaughtUp, End, Fail, Page, StopReason, Wait
+from dynapoll.workflows.glances import Glances
 from dynapoll.workflows.position import Position
 from dynapoll.workflows.queries import HIGHEST, Query, Reply
 from dynapoll.workflows.rechecks import Rechecks, Span
@@ -60,6 +62,9 @@ class Cursor:
         # Re-checks and sweeps under way. Each gets a page in turn, so a long one delays no other.
         self._checks: list[Span] = []
         self._sweep: Span | None = None
+        self._glances = Glances(settings)
+        self._peek: Span | None = None
+        self._glance: Span | None = None
         self._sweep_at: float | None = None
         self._finish_reason: StopReason | None = None
         self._close_at: float | None = None
@@ -118,12 +123,17 @@ class Cursor:
             if self.since is not None and self._close_at is None:
                 yield CaughtUp()
         more, resumed = None, bool(self._at.seen)
+        if resumed:
+            self._glances.polled(self._at.high, None, self._now)
         while self._close_at is None:
-            reply: Reply = yield Query(self._above(more))
-            more, due = reply.more, self._next_look_back()
-            self._look_back_is_due = not self._has_looked_back or (
-                due is not None and due <= self._now
-            )
+            if (yield from self._peek_finds_nothing_new()):
+                reply = Reply(())
+            else:
+                reply = yield Query(self._above(more))
+            more = reply.more
+            if reply.keys:
+                self._glances.polled(reply.keys[-1], reply.date, self._now)
+            self._let_look_back_start()
             if reply.keys and resumed and not self._has_looked_back:
                 # On resuming, what came late in the meantime goes before what is new.
                 yield from self._give_way(lambda: not self._has_looked_back)
@@ -151,9 +161,7 @@ class Cursor:
                 continue
             for check in self._checks.copy():
                 if (yield from self._check_page(check)):
-                    self._checks.remove(check)
-                    if check is self._sweep and self._settings.sweep_every is not None:
-                        self._sweep_at = self._now + self._settings.sweep_every
+                    self._checked(check)
                 yield from self._trim()
             self._has_looked_back = True
             yield from self._trim()
@@ -191,6 +199,35 @@ class Cursor:
             self._rechecks.add(unsettled.after, unsettled.through, self._now)
         self._start_sweep()
 
+    def _peek_finds_nothing_new(self) -> Plan[bool]:
+        """True if a peek was due and can stand for this poll. What it finds late is passed on."""
+        if (span := self._glances.peek(self._at, self._now)) is None or not self._has_looked_back:
+            return False
+        reply: Reply = yield Query(span.after, keys_only=True)
+        if reply.keys:
+            self._glances.polled(span.through, reply.date, self._now)
+        self._glances.peeked(reply.units, self._now)
+        is_missing = not all(self._at.knows(key) for key in reply.keys if key <= span.through)
+        # One at a time, or they would pile up behind a look-back that is failing.
+        if is_missing and self._peek not in self._checks:
+            self._peek = span
+            self._checks.append(span)
+        return reply.more is None and all(key <= span.through for key in reply.keys)
+
+    def _let_look_back_start(self) -> None:
+        if (glance := self._glances.glance(self._at, self._now)) is not None:
+            self._checks.append(glance)
+            self._glance = glance
+        due = self._next_look_back()
+        self._look_back_is_due = not self._has_looked_back or (due is not None and due <= self._now)
+
+    def _checked(self, check: Span) -> None:
+        self._checks.remove(check)
+        if check is self._sweep and self._settings.sweep_every is not None:
+            self._sweep_at = self._now + self._settings.sweep_every
+        elif check is self._glance:
+            self._glances.glanced(check.units, self._now)
+
     def _next_look_back(self) -> float | None:
         dues = (self._rechecks.next_due(), self._sweep_at)
         return min((due for due in dues if due is not None), default=None)
@@ -198,7 +235,7 @@ class Cursor:
     def _start_sweep(self) -> None:
         # What lies above ``high`` is the poll's to read.
         self._sweep_at = None
-        self._sweep = Span(self._at.floor, self._at.high)
+        self._sweep = Span(self._at.floor, self._at.high, may_be_stale=self._has_looked_back)
         self._checks.append(self._sweep)
 
     def _give_way(self, needed: Callable[[], bool]) -> Plan[None]:
@@ -274,7 +311,10 @@ class Cursor:
             span.after = floor
         if span.through is None or (span.after is not None and span.after >= span.through):
             return True
-        reply: Reply = yield Query(span.after, span.through, keys_only=True)
+        reply: Reply = yield Query(
+            span.after, span.through, keys_only=True, may_be_stale=span.may_be_stale
+        )
+        span.units += reply.units
         if missing := self._missing(reply.keys):
             for first, last in _runs(missing):
                 after = reply.keys[first - 1] if first else span.after
@@ -282,6 +322,7 @@ class Cursor:
             found = [reply.keys[index] for index in missing]
             above = bisect_right(self._at.seen, found[-1])
             next_seen = self._at.seen[above] if above < len(self._at.seen) else None
+            self._glances.found_late(found[0], self._now)
             self._rechecks.found(found, next_seen, self._now)
         span.after = span.through if reply.more is None else reply.more
         return bool(span.after >= span.through)

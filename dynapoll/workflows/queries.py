@@ -30,7 +30,7 @@ class Reply:
     keys: Sequence[Any]
     events: Sequence[DynamoDbEvent] = ()
     more: Any = None
-    # The server's time in epoch seconds, with any keys; and the read units, if it may be stale.
+    # The server's time in epoch seconds, with any keys; and with keys only, the read units.
     date: float | None = None
     units: float = 0
 

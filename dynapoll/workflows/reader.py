@@ -69,7 +69,7 @@ def _parameters(config: Config, workflow_id: str, query: Query) -> Wire:
         params["ProjectionExpression"] = "#ts"
     if query.limit:
         params["Limit"] = query.limit
-    if query.may_be_stale:
+    if query.keys_only and not query.descending:
         params["ReturnConsumedCapacity"] = "TOTAL"
     params["ConsistentRead"] = not query.may_be_stale
     params["ScanIndexForward"] = not query.descending

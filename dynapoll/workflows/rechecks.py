@@ -15,6 +15,9 @@ import attrs
 class Span:
     after: Any
     through: Any
+    may_be_stale: bool = attrs.field(default=False, kw_only=True)
+    # What reading it has cost so far.
+    units: float = attrs.field(default=0, kw_only=True)
 
 
 @attrs.define(eq=False)
@@ -43,7 +46,7 @@ class Rechecks:
             if spans and spans[-1].through == stretch.after:
                 spans[-1].through = stretch.through
             else:
-                spans.append(Span(stretch.after, stretch.through))
+                spans.append(Span(stretch.after, stretch.through, may_be_stale=True))
         return spans
 
     def next_due(self) -> float | None:

@@ -40,7 +40,7 @@ class Floor:
         return self.format is not None and isinstance(key, str) and key.startswith(str(self.key))
 
     def hides(self, key: Key) -> bool:
-        time = self.format and self.format.time_of(key)
+        time = None if self.format is None else self.format.time_of(key)
         return time is not None and time <= self.time
 
 

@@ -2,6 +2,8 @@
 
 import json
 import math
+import random
+import uuid
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -16,6 +18,7 @@ from dynapoll.workflows.cursor import LOOK_BACK, POLL, Cursor
 from dynapoll.workflows.queries import Query, Reply
 
 HOUR = 3_600_000
+EPOCH = 1_790_000_000.7  # The server's time at the start
 ENDINGS = {"workflow_complete": StopReason.COMPLETED, "workflow_error": StopReason.FAILED}
 LANES = [LOOK_BACK, POLL]
 # What becomes of a query. One that is answered is read at once, and its reply waits for its lane.
@@ -28,7 +31,9 @@ class Simulation:
         self.start()
         self.page_size = page_size
         self.items, self.delivered, self.page, self.queries = {}, [], [], []
-        self.delivered_at, self.items_read = {}, 0
+        self.delivered_at, self.items_read, self.units = {}, 0, 0
+        # The keys that a read which may be stale doesn't see yet, and an item's size.
+        self.unreplicated, self.item_bytes = set(), 400
         self.now, self.reason = 0.0, None
 
     def write(self, *keys, kind="note"):
@@ -79,18 +84,22 @@ class Simulation:
 
     def answer(self, query):
         self.queries.append(query)
-        after = float("-inf") if query.after is None else query.after
-        through = float("inf") if query.through is None else query.through
-        assert after < through, "DynamoDB refuses an empty range"
-        keys = sorted(key for key in self.items if after < key <= through)
+        after, through = query.after, query.through
+        assert None in {after, through} or after < through, "DynamoDB refuses an empty range"
+        keys = sorted(
+            key
+            for key in self.items.keys() - (self.unreplicated if query.may_be_stale else set())
+            if (after is None or after < key) and (through is None or key <= through)
+        )
         size = min(self.page_size, query.limit or self.page_size)
         keys = (keys[::-1] if query.descending else keys)[:size]
         self.items_read += len(keys)
+        units = max(math.ceil(len(keys) * self.item_bytes / 4096), 1) / (1 + query.may_be_stale)
+        self.units += units
         items = [{"timestamp": key, "event_type": self.items[key]} for key in keys]
         events = [make_event(self.config, "wf", item, query.late) for item in items]
-        return Reply(
-            keys, () if query.keys_only else events, keys[-1] if len(keys) == size else None
-        )
+        more, date = keys[-1] if len(keys) == size else None, int(EPOCH + self.now)
+        return Reply(keys, () if query.keys_only else events, more, date, units)
 
     def run(self, seconds):
         until = self.now + seconds
@@ -133,6 +142,8 @@ class Promises(RuleBasedStateMachine):
             return
         self.written[key] = kind
         self.sim.write(key, kind=kind)
+        if key % 3:
+            self.sim.unreplicated.add(key)
         if kind in ENDINGS:
             self.owed_before[key] = set(self.owed)
         # The read that comes right before the floor passes a key may be over already.
@@ -143,7 +154,8 @@ class Promises(RuleBasedStateMachine):
     @property
     def passing(self):
         position, remembered = self.sim.cursor.position, self.sim.config.remembered
-        last_check = next((q for q in reversed(self.sim.queries) if q.keys_only), None)
+        checks = (q for q in reversed(self.sim.queries) if q.keys_only and q.through is not None)
+        last_check = next(checks, None)
         return last_check.through if last_check and len(position.seen) > remembered else None
 
     @rule(keys=st.lists(st.integers(0, 60), max_size=8))
@@ -187,6 +199,7 @@ class Promises(RuleBasedStateMachine):
     @precondition(lambda self: self.sim.reason is None and self.sim.config.sweep_every)
     @rule()
     def a_sweep_finds_all_that_is_owed(self):
+        self.sim.unreplicated.clear()
         self.sim.run(12)
         self.check_ending()
         if self.sim.reason is None:
@@ -233,13 +246,13 @@ TestPromises.settings = settings(max_examples=250, stateful_step_count=40)
 
 def test_late_events_show_at_each_recheck_and_then_at_the_sweep():
     sim = Simulation()
-    sim.write(100)
+    sim.write(99, 100)
     for key, written_at in ((50, 1), (40, 10), (30, 70)):
         sim.run(written_at - sim.now)
         sim.write(key)
     sim.run(300)
-    assert sim.delivered_at == {100: 0, 50: 2, 40: 60, 30: 300}
-    assert [event.late for event in sim.delivered] == [False, True, True, True]
+    assert sim.delivered_at == {99: 0, 100: 0, 50: 2, 40: 60, 30: 300}
+    assert [event.late for event in sim.delivered] == [False, False, True, True, True]
 
 
 def test_each_setting_turns_off_its_own_reads():
@@ -263,13 +276,13 @@ def test_a_key_far_ahead_neither_blinds_the_poller_nor_multiplies_its_reads():
 
 def test_a_sweeps_find_sets_off_rechecks_above_it():
     sim = Simulation()
-    sim.write(10**15)
+    sim.write(10**15, 10**15 + 1)
     sim.run(299)
     sim.write(1)
     sim.run(2)
     sim.write(2)
     sim.run(2)
-    assert sim.delivered_at == {10**15: 0, 1: 300, 2: 302}
+    assert sim.delivered_at == {10**15: 0, 10**15 + 1: 0, 1: 300, 2: 302}
 
 
 def test_rechecks_go_on_after_a_restart():
@@ -367,3 +380,68 @@ def test_a_look_back_that_hangs_holds_up_a_resumed_poll_only_briefly():
         if LOOK_BACK in sim.replies:
             sim.due[LOOK_BACK] = math.inf
     assert sim.delivered_at[20] == 1 + 2
+
+
+def longest_delay(sim, keys, every):
+    written_at = {}
+    for key in keys:
+        written_at[key := key(sim) if callable(key) else key] = sim.now
+        sim.write(key)
+        sim.run(every)
+    sim.run(10)
+    return max(sim.delivered_at[key] - at for key, at in written_at.items())
+
+
+def test_one_key_far_ahead_delays_no_event_however_long_the_quiet():
+    sim = Simulation()
+    sim.write(10**6)
+    sim.run(100)
+    assert longest_delay(sim, range(20), every=90.5) <= 3
+
+
+def test_an_idle_poll_is_one_query_and_one_unit_even_after_a_large_event():
+    for size, most in ((400, 2), (400_000, 2.5)):
+        sim = Simulation(sweep_every=None)
+        sim.item_bytes = size
+        sim.write(int(EPOCH - 9), int(EPOCH - 5))
+        sim.run(100)
+        queries, units = len(sim.queries), sim.units
+        sim.run(2000)
+        assert (len(sim.queries) - queries, (sim.units - units) / 2000 <= most) == (4000, True)
+
+
+def test_a_writer_that_runs_ahead_delays_no_event_of_the_present():
+    def present(sim):
+        sim.write(*(round((EPOCH + sim.now + 600) * 1000) + n for n in range(3)))
+        return round((EPOCH + sim.now - 1.9) * 1000)
+
+    sim = Simulation()
+    present(sim)
+    sim.run(20)
+    assert longest_delay(sim, [present] * 100, every=7.5) <= 3
+
+
+def test_random_keys_come_within_five_seconds_for_five_times_an_idle_pollers_units():
+    chance, sim = random.Random(1), Simulation(page_size=1000)
+    keys = [f"STEP#{uuid.UUID(int=chance.getrandbits(128), version=4)}" for _ in range(250)]
+    sim.write(*keys[:200])
+    sim.run(70)
+    start, units = sim.now, sim.units
+    assert longest_delay(sim, keys[200:], every=3) <= 5
+    assert (sim.units - units) / (sim.now - start) <= 5 * 2
+
+
+def test_only_look_backs_that_shorten_a_delay_are_eventually_consistent():
+    sim = Simulation(remembered=2)
+    sim.write(10, 20, 30)
+    sim.run(1)
+    sim.restart()
+    sim.run(1)
+    assert not any(query.may_be_stale for query in sim.queries)
+    sim.queries.clear()
+    sim.run(400)
+    assert [query.may_be_stale for query in sim.queries if query.through] == [True] * 3
+    sim.queries.clear()
+    sim.finish()
+    sim.run(1)
+    assert [query.may_be_stale for query in sim.queries] == [False, False]
