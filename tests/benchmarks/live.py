@@ -88,8 +88,8 @@ def ours(workflow_id, done):
     )
     keys = [event.key for event in dynapoll.follow(workflow_id, until=done.is_set, session=session)]
     assert len(keys) == len(set(keys))
-    # DynamoDB bills an empty query one unit, where dynalite reports none.
-    return len(keys), sum(max(spent, 1) for spent in units)
+    # DynamoDB bills an empty query up to one unit, where dynalite reports none.
+    return len(keys), sum(spent or 1 for spent in units)
 
 
 def skew(options):
