@@ -1,6 +1,8 @@
 """Merging the sources of settings: arguments, the host, the environment, then the file."""
 
+import difflib
 import os
+import re
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
@@ -16,6 +18,10 @@ Layer = tuple[str, Mapping[str, Any]]
 
 _PREFIX = "DYNAPOLL_"
 _OTHER_VARIABLES = {"DYNAPOLL_CONFIG", "DYNAPOLL_API_KEY"}
+# The ends of the variables that Kubernetes sets for a service such as "dynapoll-table".
+_OF_A_SERVICE = re.compile(r"_(SERVICE_HOST|SERVICE_PORT_.+|PORT|PORT_\d+_(TCP|UDP|SCTP)(_.+)?)$")
+# How alike a typo is to the name that was meant. VERSION and SESSION, at 0.71, are just different.
+_TYPO_LIKENESS = 0.75
 # For these, None means "off". For the rest it means "not set here".
 _MAY_BE_OFF = {"max_interval", "sweep_every", "idle_timeout"}
 
@@ -67,10 +73,27 @@ def _written_layers() -> Iterator[Layer]:
     yield from file_layers()
     for variable in list(os.environ):
         if variable.startswith(_PREFIX) and variable not in _OTHER_VARIABLES:
-            layer = {variable.removeprefix(_PREFIX): os.environ.get(variable)}
-            yield f"the environment variable {printable(variable)}", layer
+            written = variable.removeprefix(_PREFIX)
+            origin = f"the environment variable {printable(variable)}"
+            if (name := _respell(written)) in SETTINGS:
+                yield origin, {written: os.environ.get(variable)}
+            elif not _OF_A_SERVICE.search(variable) and (meant := _nearly(name)):
+                raise unknown_setting(written, origin, meant)
     for host_layer in host_layers:
         yield host_layer()
+
+
+def _nearly(name: str) -> str | None:
+    """The name of ours that this one misspells, cuts short (table) or adds to (region_name)."""
+    known = {setting: setting for setting in SETTINGS}
+    known |= {_respell(variable.removeprefix(_PREFIX)): variable for variable in _OTHER_VARIABLES}
+    close = difflib.get_close_matches(name, known, n=1, cutoff=_TYPO_LIKENESS)
+    close += (ours for ours in known if ours.startswith(f"{name}_") or name.startswith(f"{ours}_"))
+    return known[close[0]] if close else None
+
+
+def _respell(written: object) -> str:
+    return str(written).strip().lower().replace("-", "_")
 
 
 def read_written(
@@ -79,7 +102,7 @@ def read_written(
     """Settings as people write them: capitals and hyphens are fine, and blanks are skipped."""
     respelt = {}
     for written, value in layer.items():
-        name = str(written).strip().lower().replace("-", "_")
+        name = _respell(written)
         if name not in SETTINGS:
             raise unknown_setting(str(written), origin)
         if name in respelt:

@@ -148,7 +148,7 @@ def parse(name: str, value: object, origin: str) -> Any:
         raise ConfigError(f"{name} in {origin} must be {error}, not {quoted(value)}.") from None
 
 
-def unknown_setting(name: str, origin: str) -> ConfigError:
-    close = difflib.get_close_matches(name.lower(), SETTINGS, n=1)
+def unknown_setting(name: str, origin: str, meant: str | None = None) -> ConfigError:
+    close = [meant] if meant else difflib.get_close_matches(name.lower(), SETTINGS, n=1)
     cure = f"Did you mean {close[0]!r}?" if close else f"The settings are {', '.join(SETTINGS)}."
     return ConfigError(f"Unknown setting {quoted(name)} in {origin}. {cure}")

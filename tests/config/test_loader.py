@@ -157,3 +157,33 @@ def test_a_named_file_must_exist(monkeypatch):
     monkeypatch.setenv("DYNAPOLL_CONFIG", "gone.json")
     with pytest.raises(ConfigError, match=r"gone\.json \(named by DYNAPOLL_CONFIG\)"):
         load_config()
+
+
+@pytest.mark.parametrize("service", ["", "API_", "TABLE_", "REGION_", "MAX_POOL_CONNECTIONS_"])
+def test_the_variables_of_a_kubernetes_service_are_ignored(monkeypatch, service):
+    ports = ["PORT", "PORT_80_TCP", "PORT_80_TCP_PROTO", "PORT_53_UDP_PORT", "PORT_9_SCTP_ADDR"]
+    for name in ("SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_HTTP_ALT", *ports):
+        monkeypatch.setenv(f"DYNAPOLL_{service}{name}", "tcp://127.0.0.1:1")
+    assert load_config() == Config()
+
+
+def test_variables_unlike_any_setting_are_ignored(monkeypatch):
+    for name in ("VERSION", "IMAGE", "NAME", "LOG_LEVEL", ""):
+        monkeypatch.setenv(f"DYNAPOLL_{name}", "1")
+    assert load_config() == Config()
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("REGOIN", "region"),
+        ("POLL_INTERVAL", "interval"),
+        ("REGION_NAME", "region"),
+        ("APIKEY", "DYNAPOLL_API_KEY"),
+        ("CONFIG_FILE", "DYNAPOLL_CONFIG"),
+    ],
+)
+def test_a_variable_that_is_a_near_miss_is_refused(monkeypatch, written, meant):
+    monkeypatch.setenv(f"DYNAPOLL_{written}", "1")
+    with pytest.raises(ConfigError, match=rf"DYNAPOLL_{written}\. Did you mean '{meant}'"):
+        load_config()
