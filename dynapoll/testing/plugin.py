@@ -17,6 +17,16 @@ if TYPE_CHECKING:
 
 # Time for a run that is already ending to make its closing sweep.
 _GRACE = 1.0
+# The marker's options that aren't settings.
+_TYPE_OPTIONS = ("partition_key_type", "sort_key_type")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "dynapoll_table(**options): set the key names, types and format of the dynapoll_table "
+        "fixture, as in sort_key='SK', sort_key_format='iso'.",
+    )
 
 
 @pytest.fixture(scope="session")
@@ -33,16 +43,22 @@ def _dynapoll_server() -> Iterator[EmbeddedDynamoDB]:
 
 
 @pytest.fixture
-def dynapoll_table(_dynapoll_server: EmbeddedDynamoDB) -> Iterator[EmbeddedTable]:
-    """An empty events table on embedded DynamoDB, which this process and its children will use.
+def dynapoll_table(
+    _dynapoll_server: EmbeddedDynamoDB, request: pytest.FixtureRequest
+) -> Iterator[EmbeddedTable]:
+    """An empty events table on embedded DynamoDB, which dynapoll uses here and in child processes.
+
+    The marker of the same name sets its keys. A child that uses plain boto3 needs its ``env``.
 
     It fails the test if a poller that the test started is still running a second after it ends.
     """
     from dynapoll.config import loader
     from dynapoll.dynamodb.embedded import FAKE_CREDENTIALS, REGION
     from dynapoll.polling.run import open_runs
-    from dynapoll.testing.table import EmbeddedTable
+    from dynapoll.testing.table import EmbeddedTable, as_variables, make_table
 
+    layout = _marked_options(request)
+    key_types = {name: layout.pop(name) for name in _TYPE_OPTIONS if name in layout}
     server, earlier_runs, earlier_settings = (
         _dynapoll_server,
         open_runs.copy(),
@@ -62,11 +78,12 @@ def dynapoll_table(_dynapoll_server: EmbeddedDynamoDB) -> Iterator[EmbeddedTable
         try:
             dynapoll.reset_polling_service()
             dynapoll.reset_dynamodb_resource()
-            dynapoll.configure(**server.settings)
+            dynapoll.configure(**server.settings, **layout)
             config = dynapoll.load_config()
-            patch.setenv("DYNAPOLL_TABLE_NAME", config.table_name)
+            for name, value in as_variables(config, ["table_name", *layout]).items():
+                patch.setenv(name, value)
             server.reset()
-            dynapoll.create_table(config)
+            make_table(config, **key_types)
             yield EmbeddedTable(server, config)
         finally:
             dynapoll.reset_polling_service()
@@ -87,6 +104,23 @@ def dynapoll_service(dynapoll_table: EmbeddedTable) -> Iterator[dynapoll.DynamoD
     """The shared polling service, new for this test and disposed after it."""
     with dynapoll.get_polling_service() as service:
         yield service
+
+
+def _marked_options(request: pytest.FixtureRequest) -> dict[str, Any]:
+    """What the test's ``dynapoll_table`` markers say. For each option, the closest one wins."""
+    from dynapoll.testing.table import LAYOUT
+
+    known = (*LAYOUT, *_TYPE_OPTIONS)
+    options: dict[str, Any] = {}
+    for marker in request.node.iter_markers("dynapoll_table"):
+        if wrong := [*marker.args, *(name for name in marker.kwargs if name not in known)]:
+            pytest.fail(
+                f"The dynapoll_table marker doesn't take {wrong[0]!r}. "
+                f"Its options go by name: {', '.join(known)}.",
+                pytrace=False,
+            )
+        options = {**marker.kwargs, **options}
+    return options
 
 
 def _stop_leaked(runs: set[Run[Any]]) -> list[str]:

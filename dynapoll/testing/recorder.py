@@ -7,12 +7,15 @@ from typing import Any, Generic, Self, TypeVar
 from dynapoll._monotonic import real_monotonic
 from dynapoll._text import printable, quoted
 from dynapoll.errors import DynapollError
+from dynapoll.polling.machine import Ending
 from dynapoll.polling.poller import Poller
 from dynapoll.polling.source import E
 
 T = TypeVar("T")
 
 _MOST_LISTED = 30
+# Seconds between looks at whether the run has closed, which notifies nobody.
+_LOOK_EVERY = 0.02
 
 
 class EventRecorder(Generic[E]):
@@ -47,7 +50,8 @@ class EventRecorder(Generic[E]):
     ) -> list[E]:
         """Wait for ``count`` events of a type, or that pass a test, and return all that do.
 
-        Those that came earlier count. After ``timeout`` real seconds it raises ``AssertionError``.
+        Those that came earlier count. It raises ``AssertionError`` after ``timeout`` real seconds,
+        or as soon as the run has ended without them.
         """
         __tracebackhide__ = True
         if callable(match):
@@ -85,11 +89,18 @@ class EventRecorder(Generic[E]):
         found: list[T] = []
         looked = 0
         while True:
+            ending = self._final_ending()  # First, so that a run's last arrivals are counted.
             fresh = record[looked:]
             looked += len(fresh)
             found += filter(wanted, fresh)
             if len(found) >= count:
                 return found
+            if ending is not None:
+                cause = f" ({printable(str(ending.error))})" if ending.error else ""
+                raise AssertionError(
+                    f"Wanted {count} {what}, and got {len(found)} before the run ended as "
+                    f"{ending.reason.name}{cause}.\n" + self._account()
+                )
             if (left := deadline - real_monotonic()) <= 0:
                 raise AssertionError(
                     f"Waited {timeout:g} s for {count} {what}, and got {len(found)}.\n"
@@ -97,7 +108,15 @@ class EventRecorder(Generic[E]):
                 )
             with self._arrived:
                 if len(record) == looked:
-                    self._arrived.wait(min(left, threading.TIMEOUT_MAX))
+                    self._arrived.wait(min(left, _LOOK_EVERY))
+
+    def _final_ending(self) -> Ending | None:
+        """How the last run ended, once no callback can follow and no new run is starting."""
+        # Not through the poller's wait(), which refuses a call from a callback.
+        poller, run = self._poller, self._poller._run
+        if run is None or not run.closed.is_set or poller._starts or poller._run is not run:
+            return None
+        return run.ending
 
     def _account(self) -> str:
         events = [f"{quoted(e.event_type)} at {quoted(_key(e))}" for e in self.events]

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 from dynapoll.testing import EventRecorder
@@ -109,3 +111,68 @@ def test_one_clock_drives_several_pollers_in_small_steps(memory, make_service, c
     assert [service.stats.polls for service in services] == [11, 4]
     with pytest.raises(ValueError, match="advance"):
         clock.advance(-1)
+
+
+def test_a_wait_fails_with_the_reason_once_the_run_has_ended(memory, service):
+    memory.put(1, kind="workflow_complete")
+    recorder = EventRecorder(service)
+    service.start_polling("wf")
+    with pytest.raises(AssertionError, match=r"(?s)got 0 before .* COMPLETED.*workflow_complete"):
+        recorder.wait_for("note", timeout=10)
+    with pytest.raises(AssertionError, match=r"1 error.* COMPLETED"):
+        recorder.wait_for_errors(timeout=10)
+    assert stamps(recorder.wait_for()) == [1]
+
+
+def test_a_wait_names_the_error_that_ended_the_run(memory, make_service):
+    memory.failures = ["AccessDeniedException"]
+    recorder = EventRecorder(service := make_service(stop_on_permanent_error=True))
+    service.start_polling("wf")
+    with pytest.raises(AssertionError, match=r"ended as SOURCE_ERROR \(.+\)"):
+        recorder.wait_for(timeout=10)
+
+
+def test_a_wait_goes_on_before_the_first_start(service):
+    with pytest.raises(AssertionError, match="Waited"):
+        EventRecorder(service).wait_for(timeout=0.01)
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_wait_goes_on_while_a_callback_is_still_to_arrive(memory, service, stack, replaced):
+    reached, released = threading.Event(), threading.Event()
+    stack.callback(released.set)
+    memory.put(1)
+    service.subscribe(lambda event: (reached.set(), released.wait(20)))
+    recorder = EventRecorder(service)
+    service.start_polling("wf")
+    assert reached.wait(20)
+    if replaced:
+        service.start_polling("other")
+    service.stop_polling(timeout=0)
+    with pytest.raises(AssertionError, match="Waited"):
+        recorder.wait_for(timeout=0.2)
+    released.set()
+    assert stamps(recorder.wait_for()) == [1]
+
+
+def test_the_marker_is_registered_and_its_mistakes_are_named(pytester):
+    pytester.makepyfile("""
+        import dynapoll, pytest
+        mark = pytest.mark.dynapoll_table
+        wrong = [
+            mark("PK"),
+            mark(sortkey="SK"),
+            mark(sort_key_type="str"),
+            mark(sort_key_format="iso", sort_key_type="number"),
+        ]
+        @pytest.mark.parametrize("case", [pytest.param(0, marks=each) for each in wrong])
+        def test_wrong(dynapoll_table, case):
+            pass
+        def test_nothing_is_left_behind():
+            assert dynapoll.load_config() == dynapoll.Config()
+    """)
+    result = pytester.runpytest_subprocess("--strict-markers", "--tb=short")
+    result.assert_outcomes(passed=1, errors=4)
+    result.stdout.fnmatch_lines(
+        ["*take 'PK'*", "*take 'sortkey'*", "*binary, not 'str'*", "*needs sort_key_type='text'*"]
+    )

@@ -1,5 +1,7 @@
 """The testing kit, with a table's poller."""
 
+import os
+import subprocess
 import sys
 
 import boto3
@@ -53,3 +55,49 @@ def test_idle_polls_do_not_pile_up_in_the_server(dynapoll_table):
         latest = streams.get_records(ShardIterator=latest)["NextShardIterator"]
     with pytest.raises(streams.exceptions.ExpiredIteratorException):
         streams.get_records(ShardIterator=first)
+
+
+def test_env_sends_a_plain_boto3_child_to_the_table(dynapoll_table):
+    assert boto3.client("dynamodb").meta.endpoint_url == os.environ["AWS_ENDPOINT_URL"]
+    script = """if True:
+        import boto3, os, sys
+        dynamodb = boto3.resource("dynamodb")
+        assert dynamodb.meta.client.meta.endpoint_url == sys.argv[1]
+        item = {"workflow_id": "wf", "timestamp": 1, "event_type": "workflow_complete"}
+        dynamodb.Table(os.environ["DYNAPOLL_TABLE_NAME"]).put_item(Item=item)
+    """
+    ambient = {"AWS_DEFAULT_REGION": "eu-west-1", "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS": "true"}
+    command = [sys.executable, "-c", script, dynapoll_table.endpoint_url]
+    subprocess.run(command, env=os.environ | ambient | dynapoll_table.env, check=True, timeout=60)
+    assert [event.key for event in dynapoll.follow("wf", 10)] == ["wf:1"]
+
+
+def marked(*values, **options):
+    return pytest.param(*values, marks=pytest.mark.dynapoll_table(**options))
+
+
+@pytest.mark.dynapoll_table(partition_key="PK", sort_key="SK")
+class TestTheMarker:
+    @pytest.mark.parametrize(
+        ("partition", "sort"),
+        [
+            marked("wf", 1790000000, sort_key_format="seconds"),
+            marked("wf", "1790000000:a", sort_key_format="seconds", sort_key_type="text"),
+            marked("wf", "2026-01-01T09:00:00Z", sort_key_format="iso"),
+            marked("wf", "EVENT#1", sort_key_prefix="EVENT#"),
+            marked("wf", "any", sort_key_format="opaque"),
+            marked(7, b"a", partition_key_type="number", sort_key_type="binary"),
+        ],
+    )
+    def test_sets_the_types_of_the_keys(self, dynapoll_table, partition, sort):
+        item = {"PK": partition, "SK": sort}
+        dynapoll_table.put(item)
+        assert dynapoll.get_dynamodb_resource().Table(dynapoll_table.name).scan()["Items"] == [item]
+
+    @pytest.mark.dynapoll_table(sort_key="at")
+    def test_outranks_earlier_settings_and_reaches_children(self, request):
+        dynapoll.configure(partition_key="other")
+        table = request.getfixturevalue("dynapoll_table")
+        table.put({"PK": "wf", "at": 1, "event_type": "workflow_complete"})
+        assert [event.key for event in dynapoll.follow("wf", 10)] == ["wf:1"]
+        assert os.environ["DYNAPOLL_SORT_KEY"] == table.env["DYNAPOLL_SORT_KEY"] == "at"
