@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from dynapoll.streams.aws_lambda import lambda_handler
     from dynapoll.streams.poller import TablePoller, follow_table
     from dynapoll.workflows.following import follow
+    from dynapoll.workflows.listing import WorkflowInfo, list_workflows
     from dynapoll.workflows.service import (
         DynamoDbPollingService,
         get_polling_service,
@@ -46,6 +47,7 @@ else:
             "streams.aws_lambda": "lambda_handler",
             "streams.poller": "TablePoller follow_table",
             "workflows.following": "follow",
+            "workflows.listing": "WorkflowInfo list_workflows",
             "workflows.service": "DynamoDbPollingService get_polling_service reset_polling_service",
             "workflows.writer": "create_table emit",
         },
@@ -68,6 +70,7 @@ __all__ = [
     "Subscription",
     "TablePoller",
     "ToolCallEvent",
+    "WorkflowInfo",
     "configure",
     "create_table",
     "emit",
@@ -76,6 +79,7 @@ __all__ = [
     "get_dynamodb_resource",
     "get_polling_service",
     "lambda_handler",
+    "list_workflows",
     "load_config",
     "reset_dynamodb_resource",
     "reset_polling_service",

@@ -58,7 +58,7 @@ def test_the_scripts_pass_mypy_strict(monkeypatch):
     for number, code in enumerate(scripts):
         Path(f"script_{number}.py").write_text(code)
     # The ignore is an error unless mypy really sees our types.
-    Path("wrong.py").write_text("import dynapoll\ndynapoll.follow(1)  # type: ignore[arg-type]\n")
+    Path("wrong.py").write_text("import dynapoll\ndynapoll.follow([])  # type: ignore[arg-type]\n")
     monkeypatch.setenv("MYPYPATH", str(ROOT))
     succeed(sys.executable, "-m", "mypy", "--strict", "--follow-imports=silent", ".")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from dynapoll.cli import changes, checkpoints, embedded, workflows
+from dynapoll.cli import changes, checkpoints, embedded, listing, workflows
 from dynapoll.errors import DynapollError
 from dynapoll.terminal import exits
 from dynapoll.terminal.console import silence_stdout
@@ -39,6 +39,7 @@ class _Group(click.Group):
         workflows.init,
         workflows.emit,
         workflows.tail,
+        listing.ls,
         checkpoints.checkpoint,
         changes.changes,
     ],

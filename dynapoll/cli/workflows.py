@@ -35,11 +35,13 @@ def emit(workflow: str, event_type: str, fields: tuple[str, ...], **options: Any
     """Write one event, and print it.
 
     A VALUE is read as JSON if it can be, and otherwise as text: n=42 is a number, and n='"42"' is
-    text. ttl=3600 lets the event expire in an hour.
+    text. ttl=3600 lets the event expire in an hour. Its key is in the format of the workflow's
+    last key.
     """
     attributes = parse_fields(fields, Decimal)
     ttl, config = attributes.pop("ttl", None), load_config(**flags.settings_from(options))
-    click.echo(writer.emit(workflow, event_type, attributes, ttl=ttl, config=config).to_json())
+    event = writer.write(config, workflow, event_type, attributes, ttl, like_last_key=True)
+    click.echo(event.to_json())
 
 
 @click.command()

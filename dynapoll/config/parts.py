@@ -1,5 +1,6 @@
 """What each part of dynapoll needs of the settings, as small records made from a ``Config``."""
 
+import re
 from typing import Any, Self
 
 import attrs
@@ -51,6 +52,13 @@ class Connection(_Part):
     session: Any
     max_pool_connections: int
 
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        connection = super().of(config)
+        # A table can be reached only in its own region, whatever else is set.
+        arn = re.match(r"arn:[^:]+:dynamodb:([a-z0-9-]+):", config.table_name)
+        return attrs.evolve(connection, region=arn[1]) if arn else connection
+
 
 @attrs.frozen
 class Table:
@@ -74,7 +82,7 @@ def events_table(config: Config) -> Table:
         if_wrong_keys=(
             f"The settings are partition_key={config.partition_key!r}, "
             f"sort_key={config.sort_key!r} and sort_key_prefix={config.sort_key_prefix!r}. "
-            "Set them to match the table. Its partition key must be text, and a prefix needs a "
-            "text sort key."
+            "Set them to match the table; a prefix needs a text sort key. With "
+            "dynamodb:DescribeTable, keys left at their defaults are found."
         ),
     )

@@ -35,7 +35,7 @@ BAD_SETTINGS = {
 
 _NO_CREDENTIALS = {"NoCredentialsError", "PartialCredentialsError"}
 _OF_STREAMS = {"describe_stream", "get_shard_iterator", "get_records"}
-_DENIED = {"AccessDeniedException", "AccessDenied"}
+DENIED = {"AccessDeniedException", "AccessDenied"}
 _EXPIRED = {
     "ExpiredToken",
     "ExpiredTokenException",
@@ -131,7 +131,7 @@ def explain(cause: Exception, table: Table, operation: str, region: str | None) 
     permanent = True
     if (step := getattr(cause, "operation_name", None)) and not is_answer_to(cause, operation):
         # botocore makes requests of its own, such as AssumeRole, on the way to ours.
-        permanent = code in {*_DENIED, "ValidationError"}
+        permanent = code in {*DENIED, "ValidationError"}
         message = (
             f"Can't get AWS credentials, because {step} failed ({code}): {said}. "
             "Check the profile's role, and who is trusted to assume it."
@@ -140,12 +140,12 @@ def explain(cause: Exception, table: Table, operation: str, region: str | None) 
         message = f"Part of the stream of {where} can't be found just now: {said}."
     elif code == NO_TABLE:
         message = f"There is no {where}. {table.if_missing}"
-    elif code in _DENIED and _ABOUT_KMS.search(str(cause)):
+    elif code in DENIED and _ABOUT_KMS.search(str(cause)):
         message = (
             f"Access denied to the KMS key of {where}: {said}. "
             "Grant kms:Decrypt on that key, in IAM and in the key's policy."
         )
-    elif code in _DENIED:
+    elif code in DENIED:
         action = _action(operation)
         message = f"Access denied to {where}: {said}. Grant the IAM permission dynamodb:{action}"
         message += " on the table's ARN followed by /stream/*." if operation in _OF_STREAMS else "."

@@ -75,7 +75,7 @@ def ensure_stream(table: Table) -> bool:
     """Wait until the table, whatever its keys, has a stream. False if there is no such table."""
     has_asked = False
     for _ in range(_LOOKS):
-        if (found := _describe(table)) is None:
+        if (found := describe(table)) is None:
             return False
         status = found["TableStatus"]
         if _has_stream(found):
@@ -102,7 +102,7 @@ def _turn_on_stream(table: Table) -> None:
         call_with_retries(table, "update_table", StreamSpecification=STREAM)
     except SourceError as error:
         # A second request is refused: a rival's may have come first, or ours whose reply was lost.
-        if _has_stream(_describe(table) or {}):
+        if _has_stream(describe(table) or {}):
             return
         if error.code not in {failures.INVALID, failures.UNSUPPORTED}:
             raise
@@ -114,7 +114,7 @@ def _wait_until_usable(table: Table, *, on_its_way: bool) -> bool:
     """False if there is no such table. One that is on its way may not be listed yet."""
     keys = key_schema(table.partition_key, table.sort_key)
     for _ in range(_LOOKS):
-        found = _describe(table)
+        found = describe(table)
         if found is None and not on_its_way:
             return False
         if found is None or found["TableStatus"] not in {"ACTIVE", "UPDATING"}:
@@ -130,7 +130,8 @@ def _wait_until_usable(table: Table, *, on_its_way: bool) -> bool:
     )
 
 
-def _describe(table: Table) -> Wire | None:
+def describe(table: Table) -> Wire | None:
+    """``None`` if there is no such table."""
     try:
         found: Wire | None = call_with_retries(table, "describe_table").get("Table")
     except SourceError as error:

@@ -2,6 +2,7 @@
 
 import uuid
 
+from dynapoll._text import quoted
 from dynapoll.config.parts import Table
 from dynapoll.dynamodb import failures
 from dynapoll.dynamodb.codec import Wire
@@ -14,6 +15,24 @@ TOKEN = "dynapoll_id"
 
 def new_token() -> Wire:
     return {"S": uuid.uuid4().hex}
+
+
+def check_sort_key(table: Table, item: Wire) -> None:
+    """Raises unless the table demands its sort key. It needs only PutItem, and stores nothing."""
+    try:
+        call_with_retries(
+            table,
+            "put_item",
+            Item={name: value for name, value in item.items() if name != table.sort_key},
+            ConditionExpression="attribute_exists(#pk) AND attribute_not_exists(#pk)",
+            ExpressionAttributeNames={"#pk": table.partition_key},
+        )
+    except SourceError as error:
+        if error.code == failures.CONDITION_FAILED:
+            evidence = f"{quoted(table.sort_key)} isn't its sort key, and it may have none"
+            raise failures.wrong_keys(table, evidence) from None
+        if error.code not in {failures.WRONG_KEYS, failures.INVALID}:
+            raise
 
 
 def put_new(table: Table, item: Wire) -> bool:

@@ -9,7 +9,7 @@ import attrs
 
 from dynapoll._text import quoted
 from dynapoll.config import Config
-from dynapoll.dynamodb.codec import to_base64
+from dynapoll.dynamodb.codec import encode, to_base64
 from dynapoll.errors import InputError
 
 Key: TypeAlias = int | Decimal | str | bytes
@@ -43,7 +43,7 @@ class DynamoDbEvent:
     @property
     def key(self) -> str:
         parts = (part for part in (self.workflow_id, self.timestamp) if part is not None)
-        return ":".join(to_base64(part) if isinstance(part, bytes) else str(part) for part in parts)
+        return ":".join(map(id_text, parts))
 
     def to_json(self) -> str:
         """The item on one line, with every digit. Sets become sorted lists, and binary Base64."""
@@ -128,7 +128,7 @@ _CLASSES: dict[str | None, type[DynamoDbEvent]] = {
 }
 
 
-def make_event(config: Config, workflow_id: str, item: dict[str, Any], late: bool) -> DynamoDbEvent:
+def make_event(config: Config, workflow_id: Key, item: dict[str, Any], late: bool) -> DynamoDbEvent:
     if not isinstance(kind := item.get(config.type_attribute), str):
         kind = None
     terminal = kind in config.complete_types or kind in config.error_types
@@ -160,13 +160,27 @@ def kind_of(key: object) -> str | None:
     return KINDS.get(type(key))
 
 
+def id_text(key: Key) -> str:
+    """A key's value as text. Bytes are in Base64."""
+    return to_base64(key) if isinstance(key, bytes) else str(key)
+
+
 def check_workflow_id(workflow_id: object) -> None:
-    if not isinstance(workflow_id, str):
-        raise InputError(f"The workflow id must be text, not {quoted(workflow_id)}. Use str().")
-    if not workflow_id.strip():
+    if not isinstance(workflow_id, str | bytes):
+        if kind_of(workflow_id) is None:
+            raise InputError(
+                f"The workflow id must be text, a number or bytes, not {quoted(workflow_id)}. "
+                "Use str()."
+            )
+        try:
+            encode(workflow_id)
+        except ValueError as error:
+            raise InputError(f"The workflow id can't be a key: {error}.") from None
+        return
+    if not (workflow_id.strip() if isinstance(workflow_id, str) else workflow_id):
         raise InputError("The workflow id is empty. Give the partition key of its events.")
     try:
-        size = len(workflow_id.encode())
+        size = len(workflow_id.encode() if isinstance(workflow_id, str) else workflow_id)
     except UnicodeEncodeError:
         raise InputError(f"The workflow id {quoted(workflow_id)} isn't valid Unicode.") from None
     if size > _MAX_ID_BYTES:

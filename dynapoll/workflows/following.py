@@ -7,7 +7,7 @@ from dynapoll.checkpoints.targets import CheckpointTarget, checkpoint_for
 from dynapoll.config import Config
 from dynapoll.config.loader import resolve
 from dynapoll.config.parts import Pace
-from dynapoll.events import DynamoDbEvent
+from dynapoll.events import DynamoDbEvent, Key, id_text
 from dynapoll.polling.clock import Clock
 from dynapoll.polling.follower import Follower, LoopOptions
 from dynapoll.workflows.source import WorkflowSource
@@ -15,7 +15,7 @@ from dynapoll.workflows.start import Since
 
 
 def follow(
-    workflow_id: str,
+    workflow_id: Key,
     timeout: float | None = None,
     *,
     until: Callable[[], object] | None = None,
@@ -40,4 +40,4 @@ def follow(
     config = resolve(config, {"stop_on_permanent_error": True} | settings)
     source = WorkflowSource(config, workflow_id, since, last)
     kept = checkpoint_for(checkpoint, source, config)
-    return Follower(workflow_id, source, Pace.of(config), kept, options, clock)
+    return Follower(id_text(workflow_id), source, Pace.of(config), kept, options, clock)

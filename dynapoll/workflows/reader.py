@@ -1,18 +1,21 @@
 """Carrying out one of the cursor's queries on DynamoDB."""
 
+from collections.abc import Callable
+
 from dynapoll._text import quoted
 from dynapoll.config import Config
-from dynapoll.config.parts import Table
 from dynapoll.dynamodb import codec, failures
 from dynapoll.dynamodb.codec import Wire
 from dynapoll.dynamodb.query import page_of
 from dynapoll.dynamodb.request import call, date_of
-from dynapoll.events import KINDS, make_event
+from dynapoll.events import KINDS, Key, make_event
 from dynapoll.workflows.queries import Query, Reply
+from dynapoll.workflows.schema import Schema
 
 
-def read(table: Table, config: Config, workflow_id: str, query: Query) -> Reply:
-    reply = call(table, "query", **_parameters(config, workflow_id, query))
+def read(schema: Schema, workflow_id: Key, query: Query, send: Callable[..., Wire] = call) -> Reply:
+    table, config, workflow_id = schema.table, schema.config, schema.partition(workflow_id)
+    reply = send(table, "query", **_parameters(config, workflow_id, query))
     items, last = page_of(table, reply)
     sort_key = config.sort_key
     try:
@@ -33,9 +36,9 @@ def read(table: Table, config: Config, workflow_id: str, query: Query) -> Reply:
     return Reply(keys, events, more, date_of(reply))
 
 
-def _parameters(config: Config, workflow_id: str, query: Query) -> Wire:
+def _parameters(config: Config, workflow_id: Key, query: Query) -> Wire:
     names = {"#wf": config.partition_key}
-    values = {":wfId": {"S": workflow_id}}
+    values = {":wfId": codec.encode(workflow_id)}
     params: Wire = {"ExpressionAttributeNames": names, "ExpressionAttributeValues": values}
     after = None if query.after is None else codec.encode(query.after)
     prefix = None if config.sort_key_prefix is None else {"S": config.sort_key_prefix}

@@ -7,7 +7,7 @@ from dynapoll.checkpoints.targets import CheckpointTarget, checkpoint_for
 from dynapoll.config import Config, load_config
 from dynapoll.config.loader import resolve
 from dynapoll.config.parts import Pace
-from dynapoll.events import DynamoDbEvent
+from dynapoll.events import DynamoDbEvent, Key, id_text
 from dynapoll.polling.clock import Clock
 from dynapoll.polling.poller import Poller
 from dynapoll.workflows.source import WorkflowSource
@@ -25,7 +25,7 @@ class DynamoDbPollingService(Poller[DynamoDbEvent]):
 
     def start_polling(
         self,
-        workflow_id: str,
+        workflow_id: Key,
         since: Since = None,
         checkpoint: CheckpointTarget | None = None,
         *,
@@ -41,7 +41,7 @@ class DynamoDbPollingService(Poller[DynamoDbEvent]):
             config = self._current_config()
             source = WorkflowSource(config, workflow_id, since, last)
             kept = checkpoint_for(checkpoint, source, config)
-            self._launch(start, workflow_id, source, Pace.of(config), kept)
+            self._launch(start, id_text(workflow_id), source, Pace.of(config), kept)
 
     def get_current_workflow_id(self) -> str | None:
         """The id last started. It outlives a stop, until ``dispose``."""

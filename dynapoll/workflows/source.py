@@ -5,15 +5,16 @@ from functools import partial
 from typing import Any, Self
 
 from dynapoll.config import Config
-from dynapoll.config.parts import LookBack, events_table
+from dynapoll.config.parts import LookBack
 from dynapoll.dynamodb import failures
 from dynapoll.errors import SourceError
-from dynapoll.events import DynamoDbEvent, check_workflow_id
+from dynapoll.events import DynamoDbEvent, Key, check_workflow_id, id_text
 from dynapoll.polling.source import DECISIONS, Read, SourceStep, StopReason
 from dynapoll.workflows import reader, state
 from dynapoll.workflows.cursor import LOOK_BACK, POLL, Cursor
 from dynapoll.workflows.position import Position
 from dynapoll.workflows.queries import Reply
+from dynapoll.workflows.schema import Schema, finding_keys
 from dynapoll.workflows.start import PendingStart, pending_start
 
 
@@ -22,18 +23,18 @@ class WorkflowSource:
     lag = None
 
     def __init__(
-        self, config: Config, workflow_id: str, since: object = None, last: object = None
+        self, config: Config, workflow_id: Key, since: object = None, last: object = None
     ) -> None:
         check_workflow_id(workflow_id)
         self.identity: Mapping[str, str | None] = {
-            "workflow": workflow_id,
+            "workflow": id_text(workflow_id),
             "table": config.table_name,
             "sort key": config.sort_key,
             "sort key prefix": config.sort_key_prefix,
         }
         self._config = config
         self._workflow_id = workflow_id
-        self._read = partial(reader.read, events_table(config), config, workflow_id)
+        self._schema = self._assumed = Schema.assumed(config, workflow_id)
         self._has_read = False
         self._since = pending_start(since, last, config)
         self.start_over()
@@ -41,7 +42,10 @@ class WorkflowSource:
     def next_step(self, lane: str, now: float) -> SourceStep[DynamoDbEvent]:
         if isinstance(step := self._cursor.next_step(lane, now), DECISIONS):
             return step
-        request = partial(self._read, step)
+        read = partial(reader.read, workflow_id=self._workflow_id, query=step)
+        # A position among one attribute's values would lose or repeat events among another's.
+        has_position = self._cursor.position.high is not None
+        request = partial(finding_keys, self._schema, read, keep_sort_key=has_position)
         return Read(request, partial(self._answer, lane), partial(self._failed, lane), lane == POLL)
 
     def delivered(self, event: DynamoDbEvent) -> None:
@@ -52,10 +56,14 @@ class WorkflowSource:
 
     def snapshot(self) -> dict[str, Any] | None:
         position = self._cursor.position
-        return None if position.high is None else state.dump(position)
+        if position.high is None:
+            return None
+        return state.dump(position) | state.dump_keys(self._schema)
 
     def restore(self, stored: dict[str, Any]) -> None:
-        self._start_at(state.load(stored, self._config, self._workflow_id), None)
+        schema = state.load_keys(stored, self._assumed)
+        self._start_at(state.load(stored, schema.config, schema.partition(self._workflow_id)), None)
+        self._schema = schema
 
     def start_over(self) -> None:
         self._start_at(Position(), self._since)
@@ -64,12 +72,16 @@ class WorkflowSource:
         since, theirs = self._cursor.since, previous._cursor.since
         if since is None and theirs is not None and not theirs.refused:
             since = self._since = theirs
+        self._schema = state.load_keys(state.dump_keys(previous._schema), self._assumed)
         self._start_at(previous._cursor.position, since)
 
     def _start_at(self, position: Position, since: PendingStart | None) -> None:
         self._cursor = Cursor(LookBack.of(self._config), self._config.error_types, position, since)
 
-    def _answer(self, lane: str, reply: Reply) -> None:
+    def _answer(self, lane: str, answer: tuple[Schema, Reply]) -> None:
+        self._schema, reply = answer
+        if self._cursor.since is not None:
+            self._cursor.since.config = self._schema.config
         self._has_read = True
         self._cursor.lanes[lane].answer(reply)
 

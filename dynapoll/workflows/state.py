@@ -7,10 +7,11 @@ from typing import Any
 
 from dynapoll.config import Config
 from dynapoll.dynamodb import codec
-from dynapoll.events import kind_of, make_event
+from dynapoll.events import Key, kind_of, make_event
 from dynapoll.polling.source import StopReason
 from dynapoll.workflows.position import Position
 from dynapoll.workflows.rechecks import Span
+from dynapoll.workflows.schema import Schema
 
 _OUTCOMES = {None: None, "completed": StopReason.COMPLETED, "failed": StopReason.FAILED}
 
@@ -45,7 +46,18 @@ def dump(position: Position) -> dict[str, Any]:
     }
 
 
-def load(state: dict[str, Any], config: Config, workflow_id: str) -> Position:
+def dump_keys(schema: Schema) -> dict[str, Any]:
+    """The keys that were found, if any. The position means nothing by any others."""
+    if schema.config is schema.settings:
+        return {}
+    return {"keys": [schema.config.partition_key, schema.config.sort_key, schema.partition_type]}
+
+
+def load_keys(state: dict[str, Any], assumed: Schema) -> Schema:
+    return assumed.with_keys(*state["keys"]) if "keys" in state else assumed
+
+
+def load(state: dict[str, Any], config: Config, workflow_id: Key) -> Position:
     """Raises on anything that ``dump`` can't have written."""
 
     def checked(key: object) -> Any:

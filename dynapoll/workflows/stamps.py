@@ -1,0 +1,66 @@
+"""The format in which a new event's sort key is written."""
+
+import logging
+
+from dynapoll._text import quoted
+from dynapoll.config import Config
+from dynapoll.dynamodb import failures
+from dynapoll.dynamodb.retry import call_with_retries
+from dynapoll.errors import SourceError
+from dynapoll.events import Key
+from dynapoll.events.keys import OPAQUE, KeyFormat, named, recognise
+from dynapoll.workflows.queries import HIGHEST
+from dynapoll.workflows.reader import read
+from dynapoll.workflows.schema import Schema, type_of
+
+logger = logging.getLogger("dynapoll")
+
+
+def last_key(schema: Schema, workflow_id: Key) -> Key | None:
+    """``None`` if the workflow has none, or reading is denied."""
+    try:
+        return next(iter(read(schema, workflow_id, HIGHEST, call_with_retries).keys), None)
+    except SourceError as error:
+        if error.code not in failures.DENIED:
+            raise
+        return None
+
+
+def format_set(config: Config, *, is_text: bool = False) -> KeyFormat:
+    """By the settings alone."""
+    name, prefix = config.sort_key_format, config.sort_key_prefix
+    if name is None or name == OPAQUE:
+        name = "iso" if prefix or is_text else "milliseconds"
+    return named(name, prefix, is_text=is_text)
+
+
+def format_for(schema: Schema, last: Key | None) -> KeyFormat:
+    """Like the workflow's ``last`` key if there is one to go by, and otherwise as set."""
+    config = schema.config
+    if last is not None:
+        format = recognise(last, config.sort_key_prefix, config.sort_key_format)
+        if format.tells_time:
+            return format
+        logger.warning(
+            "Keys such as %s don't tell the time, so this event, whose key does, may not sort "
+            "where you expect. If they do tell it, set sort_key_format.",
+            quoted(last),
+        )
+        return format_set(config, is_text=isinstance(last, str))
+    # Text keys have many spellings, and a guess would sort apart from the others.
+    format = format_set(config, is_text=schema.sort_type == "S" and bool(config.sort_key_format))
+    if schema.sort_type not in {None, type_of(example := format.key_at(10**15))}:
+        cure = {
+            "S": "Set sort_key_format (DYNAPOLL_SORT_KEY_FORMAT) to how its text tells the time: "
+            "iso, ulid, uuid7, or a unit such as milliseconds.",
+            "N": "It holds numbers: leave sort_key_prefix unset, and sort_key_format unset or a "
+            "unit such as seconds.",
+            "B": "It holds bytes, so write the item with boto3.",
+        }[schema.sort_type]
+        raise SourceError(
+            f"A key such as {quoted(example)} doesn't fit the sort key {quoted(config.sort_key)} "
+            f"of table {quoted(config.table_name)}. {cure}",
+            code=failures.WRONG_KEYS,
+            permanent=True,
+        )
+    return format
