@@ -1,5 +1,6 @@
 """The flags of the commands that follow events, described once for click and for argparse."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,6 +11,9 @@ from dynapoll.config import load_config, values
 from dynapoll.config.settings import SETTINGS, parse
 from dynapoll.errors import ConfigError, InputError
 from dynapoll.terminal.tail import Request
+from dynapoll.terminal.where import Condition
+
+_SHORT = {"table_name": "--table", "last": "-n"}
 
 
 @attrs.frozen
@@ -24,7 +28,7 @@ class Flag:
     @property
     def spellings(self) -> list[str]:
         own = "--" + self.name.replace("_", "-")
-        return ["--table", own] if self.name == "table_name" else [own]
+        return [_SHORT[self.name], own] if self.name in _SHORT else [own]
 
 
 def _settings(names: Iterable[str]) -> list[Flag]:
@@ -32,11 +36,13 @@ def _settings(names: Iterable[str]) -> list[Flag]:
 
 
 CONNECTION = _settings(["region", "profile", "endpoint_url"])
-TABLE = [
+_TABLE_AND_KEYS = [
     *_settings(["table_name"]),
     *CONNECTION,
     *_settings(["partition_key", "sort_key", "sort_key_prefix", "type_attribute"]),
 ]
+_KEY_FORMAT = _settings(["sort_key_format"])
+TABLE = [*_TABLE_AND_KEYS, *_KEY_FORMAT]
 PACE = _settings(["interval", "max_interval", "max_backoff", "jitter"])
 ENDING = [
     Flag("timeout", "Give up after this long, with status 124.", "SECONDS"),
@@ -47,7 +53,7 @@ ENDING = [
 _LOOK_BACK = _settings(["recheck_after", "sweep_every", "remembered", "linger"])
 _FOLLOWING = [
     *ENDING,
-    *TABLE,
+    *_TABLE_AND_KEYS,
     *PACE,
     *_settings(["complete_types", "error_types", "max_pool_connections"]),
 ]
@@ -56,13 +62,17 @@ _TABLE_ONLY = [
     Flag("backfill", "Start with every stored item of the table."),
     *_settings(["actions", "on_gap"]),
 ]
-_SINCE_KEY = "Start after this sort key, or ISO 8601 time for millisecond keys."
+_SINCE_KEY = (
+    "Start after this sort key or, where keys tell the time, an ISO 8601 time or an age such as 5m."
+)
 _SINCE_TIME = "an ISO 8601 time, an age such as 5m, or 'oldest'."
 _ENVELOPE = Flag(
     "envelope", "Print JSON that wraps each item with its action, and the item before."
 )
+_LAST = Flag("last", "Start with the workflow's last N events.", "N")
 JSON = Flag("json", "Print one JSON object a line, even on a terminal.")
 
+# Users subclass the commands that take these two lists, so a new flag could clash with their own.
 FOR_A_WORKFLOW = [Flag("since", _SINCE_KEY, "KEY"), *_FOLLOWING, *_LOOK_BACK]
 FOR_A_TABLE = [
     Flag("since", f"Start from {_SINCE_TIME}", "TIME"),
@@ -72,11 +82,20 @@ FOR_A_TABLE = [
 FOR_TAIL = [
     JSON,
     Flag("type", "Print only events of this type. May be repeated.", "TYPE", True),
-    Flag("since", f"{_SINCE_KEY} With --all: {_SINCE_TIME}", "KEY"),
+    Flag(
+        "where",
+        "Print only events with this value, such as input.sku=A1. May be repeated: all must hold.",
+        "NAME=VALUE",
+        True,
+    ),
+    Flag("require_events", "End with status 3 if there was no event to print."),
+    Flag("since", f"{_SINCE_KEY} With --all: {_SINCE_TIME}", "KEY|TIME"),
+    _LAST,
     Flag("all", "Follow the whole table, through its stream. The next four flags need this."),
     *_TABLE_ONLY,
     _ENVELOPE,
     *_FOLLOWING,
+    *_KEY_FORMAT,
     *_LOOK_BACK,
 ]
 
@@ -105,14 +124,26 @@ def tail_request_from(workflow_id: str | None, options: Mapping[str, Any]) -> Re
             f"--all follows every workflow. Leave out either {quoted(workflow_id)} or --all."
         )
     if options["all"]:
-        unfit, cure = _WORKFLOW_ONLY, "is for one workflow. Leave it out with --all."
+        unfit, cure = [*_WORKFLOW_ONLY, _LAST], "is for one workflow. Leave it out with --all."
     else:
         unfit = [*_TABLE_ONLY, _ENVELOPE]
         cure = "is for the whole table. Leave it out, or give --all in place of the workflow."
     for flag in unfit:
         if options[flag.name] is not None and options[flag.name] is not False:
             raise InputError(f"{flag.spellings[0]} {cure}")
-    return request_from(workflow_id, options)
+    where = options["where"] or ()
+    return attrs.evolve(
+        request_from(workflow_id, options),
+        last=_last_from(options["last"]),
+        where=tuple(map(Condition.parse, [where] if isinstance(where, str) else where)),
+        require_events=bool(options["require_events"]),
+    )
+
+
+def _last_from(given: object) -> int | None:
+    if given is not None and not re.fullmatch(r"[0-9]{1,18}", str(given)):
+        raise InputError(f"-n must be a whole number, 0 or more, not {quoted(given)}.")
+    return None if given is None else int(str(given))
 
 
 def request_from(workflow_id: str | None, options: Mapping[str, Any]) -> Request:

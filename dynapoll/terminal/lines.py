@@ -1,26 +1,28 @@
-"""One aligned line for an event or a change. Pure, and ready for any values at all."""
+"""Aligned lines for an event or a change. Ready for any values at all."""
 
-import contextlib
 import json
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
 from wcwidth import wcswidth
 
-from dynapoll._text import printable
-from dynapoll._times import parse_time, to_datetime
 from dynapoll.changes import model
 from dynapoll.config import Config
 from dynapoll.dynamodb.codec import to_base64
 from dynapoll.dynamodb.write import TOKEN
 from dynapoll.events import DynamoDbEvent, ToolCallEvent
+from dynapoll.terminal.cells import Column, fit, wrap
 from dynapoll.terminal.console import Cell
+from dynapoll.terminal.times import clock, duration, time_in
 
 # Plumbing that says nothing to a reader. --json has it all.
 _UNSHOWN = {TOKEN, "ttl", "trace_id", "event_id"}
-_STATUS_COLOURS = {"completed": "green", "failed": "red", "error": "red"}
+FAILED_STATUSES = ("failed", "error")
+_STATUS_COLOURS = {"completed": "green"} | dict.fromkeys(FAILED_STATUSES, "red")
+_ERROR_FIELDS = ("error_message", "error")
+# What wraps goes under the details if they have this many cells, and otherwise near the margin.
+_ROOM_TO_WRAP = 40
 _TYPE_COLOURS = {
     "tool_call": "cyan",
     "agent_start": "magenta",
@@ -42,28 +44,6 @@ ACTIONS: dict[str, Cell] = {
 REMOVALS = {"remove", "expire"}
 
 
-def moment(key: object) -> float | None:
-    """A sort key as epoch seconds, if it looks like a time."""
-    if isinstance(key, int | Decimal):
-        # From 1973 to 5138, whatever the unit.
-        scaled = (float(key) / 1000**power for power in range(4))
-        return next((seconds for seconds in scaled if 1e8 <= seconds < 1e11), None)
-    pattern = r"\d{4}-\d\d-\d\d[T ][\d:.]+(Z|[+-]\d\d:\d\d)?"
-    if isinstance(key, str) and (match := re.search(pattern, key)):
-        with contextlib.suppress(ValueError):
-            if 1e8 <= (seconds := parse_time(match[0]) / 1e6) < 1e11:
-                return seconds
-    return None
-
-
-def duration(seconds: float) -> str:
-    if seconds < 1:
-        return f"{seconds * 1000:.0f} ms"
-    if seconds < 120:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
-
-
 def reported_seconds(event: DynamoDbEvent) -> float | None:
     took = getattr(event, "duration_ms", None)
     return float(took) / 1000 if took is not None and 0 <= took < 10**10 else None
@@ -73,84 +53,115 @@ def call_name(event: ToolCallEvent) -> str:
     return ".".join(part for part in (event.system, event.operation) if part)
 
 
-def event_line(event: DynamoDbEvent, config: Config, width: int) -> list[Cell]:
-    rest = dict(event.data)
-    _drop_key(rest, config.partition_key, event.workflow_id)
-    if event.timestamp is not None:
-        _drop_key(rest, config.sort_key, event.timestamp)
-    for name in _UNSHOWN:
-        rest.pop(name, None)
-    colour = _TYPE_COLOURS.get(event.event_type or "")
-    if event.event_type is not None:
-        rest.pop(config.type_attribute, None)
-    if event.is_terminal:
-        colour = "red" if event.event_type in config.error_types else "green"
-    kind = (event.event_type or "(no type)", 17, "dim" if event.action in REMOVALS else colour)
-    agent = _take_text(rest, "agent_name")
-    details: list[Cell] = [("late", "yellow")] if event.late else []
-    if event.action is None:
-        when, columns = _clock(event.timestamp), [kind, (agent, 10, "blue")]
-    else:
-        size = max(min(width // 6, 36), 8)
-        columns = [(_both_ends(_key_text(event.workflow_id), size), size, None), kind]
-        when, details = _of_write(event, event.action)
-        details.append((agent, "blue"))
-    if isinstance(event, ToolCallEvent):
-        details.append((call_name(event), None))
-        _take_text(rest, "system"), _take_text(rest, "operation")
-    status = _take_text(rest, "status")
-    details.append((status, _STATUS_COLOURS.get(status)))
-    if (took := reported_seconds(event)) is not None:
-        details.append((duration(took), None))
-        rest.pop("duration_ms", None)
-    details += (_take_text(rest, "error_message"), "red"), (_pairs(rest), "dim")
-    return _line(when, columns, details, width)
+def has_error(event: DynamoDbEvent) -> bool:
+    return any(event.data.get(name) for name in _ERROR_FIELDS)
+
+
+class EventLines:
+    """Remembers the columns from one event to the next."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._when, self._workflow, self._type = Column(), Column(), Column()
+        self._agent, self._key, self._call = Column(), Column(), Column()
+
+    def draw(self, event: DynamoDbEvent, width: int) -> Iterator[list[Cell]]:
+        config, rest = self._config, self._fields(event)
+        narrow = max(width // 6, 8) if width < 120 else width // 4
+        at, agent = time_in(event.timestamp, config), _take_text(rest, "agent_name")
+        details: list[Cell] = [("late", "yellow")] if event.late else []
+        if event.action is None:
+            key = _key_text(event.timestamp)
+            when = self._key.shorten(key, max(width // 3, 12)) if at is None else clock(at, width)
+            columns = [self._type_cell(event, width), (self._agent.cell(agent, narrow), "blue")]
+        else:
+            written = event.written_at.timestamp() if event.written_at else at
+            when = "" if written is None else clock(written, width, exact=False)
+            workflow = self._workflow.cell(_key_text(event.workflow_id), narrow)
+            columns = [(workflow, None), self._type_cell(event, width)]
+            if event.action != "insert":
+                details.append(ACTIONS[event.action])
+            is_new = event.action in {"insert", "backfill"}
+            if event.timestamp is not None and not (at is not None and is_new):
+                details.append((self._key.shorten(_key_text(event.timestamp), width // 4), None))
+            details.append((self._agent.shorten(agent, narrow), "blue"))
+        details += self._outcome(event, rest, width)
+        pairs: Cell = (_pairs(rest), "dim")
+        # A failure's reason may be in a field of any name, so none is cut.
+        if event.event_type in config.error_types:
+            details, pairs = [*details, pairs], ("", None)
+        return _lines([(self._when.cell(when, width), "dim"), *columns], details, pairs, width)
+
+    def _fields(self, event: DynamoDbEvent) -> dict[str, Any]:
+        """Those that the columns don't show."""
+        rest = {name: value for name, value in event.data.items() if name not in _UNSHOWN}
+        _drop_key(rest, self._config.partition_key, event.workflow_id)
+        if event.timestamp is not None:
+            _drop_key(rest, self._config.sort_key, event.timestamp)
+        if event.event_type is not None:
+            rest.pop(self._config.type_attribute, None)
+        return rest
+
+    def _type_cell(self, event: DynamoDbEvent, width: int) -> Cell:
+        colour = _TYPE_COLOURS.get(event.event_type or "")
+        if event.is_terminal:
+            colour = "red" if event.event_type in self._config.error_types else "green"
+        most = width if self._config.type_attribute == "status" else max(width * 2 // 5, 17)
+        text = self._type.cell(event.event_type or "(no type)", most)
+        return text, "dim" if event.action in REMOVALS else colour
+
+    def _outcome(self, event: DynamoDbEvent, rest: dict[str, Any], width: int) -> list[Cell]:
+        """The call, status, duration and error, which it takes out of ``rest``."""
+        cells: list[Cell] = []
+        if isinstance(event, ToolCallEvent):
+            cells.append((self._call.shorten(call_name(event), width // 2), None))
+            _take_text(rest, "system"), _take_text(rest, "operation")
+        if "status" in rest:
+            status = _take_whole(rest, "status")
+            cells.append((status, _STATUS_COLOURS.get(status.lower())))
+        if (took := reported_seconds(event)) is not None:
+            cells.append((duration(took), None))
+            rest.pop("duration_ms", None)
+        return cells + [
+            (_take_whole(rest, name), "red") for name in _ERROR_FIELDS if rest.get(name)
+        ]
 
 
 def change_line(change: model.Change, width: int) -> list[Cell]:
-    columns = [(change.type, 14, _TYPE_COLOURS.get(change.type)), (change.task_id, 20, "blue")]
+    at = time_in(change.timestamp)
+    columns: list[Cell] = [
+        (fit(str(change.timestamp), 12) if at is None else clock(at, width), "dim"),
+        (fit(change.type, 14), _TYPE_COLOURS.get(change.type)),
+        (fit(Column().shorten(change.task_id, 20), 20), "blue"),
+    ]
     detail = ("no longer visible", "yellow") if change.hidden else (_pairs(change.data), None)
-    return _line(_clock(change.timestamp), columns, [detail], width)
+    return next(_lines(columns, [], detail, width))
 
 
-def fit(text: str, width: int) -> str:
-    """Printable, and exactly ``width`` terminal cells wide."""
-    text = printable(text[: width * 2 + 1])
-    if wcswidth(text) > width:
-        while text and wcswidth(text) >= width:
-            text = text[:-1]
-        text += "…" * (width > 0)
-    return text + " " * (width - wcswidth(text))
+def _lines(columns: list[Cell], whole: list[Cell], rest: Cell, width: int) -> Iterator[list[Cell]]:
+    """Each cell of ``whole`` is shown in full, on more lines if need be. ``rest`` is cut to fit."""
+    line = [cell for cell in columns if cell[0]]
+    line[1:] = [("  " + text, colour) for text, colour in line[1:]]
+    line.append((" ", None))
 
+    def room() -> int:
+        # One cell for the space before, and one so that no terminal wraps the line itself.
+        return width - 2 - sum(wcswidth(text) for text, _ in line)
 
-def _of_write(event: DynamoDbEvent, action: str) -> tuple[str, list[Cell]]:
-    """When a table's item was written, to the second, and what sets it apart from a new event."""
-    is_timed = moment(event.timestamp) is not None
-    when = ""
-    if event.written_at is not None:
-        when = _clock(int(event.written_at.timestamp()))
-    elif is_timed:
-        when = _clock(event.timestamp)
-    details = [] if action == "insert" else [ACTIONS[action]]
-    if event.timestamp is not None and not (is_timed and action in {"insert", "backfill"}):
-        details.append((_key_text(event.timestamp), None))
-    return when[:8].ljust(8), details
-
-
-def _clock(key: object) -> str:
-    if (seconds := moment(key)) is None:
-        return fit(str(key), 12)
-    return to_datetime(round(seconds * 1e6)).astimezone().time().isoformat("milliseconds")
+    wrapped = room() if room() >= _ROOM_TO_WRAP else width - 5
+    for text, colour in whole:
+        for index, part in enumerate(wrap(text, wrapped)):
+            if index or wcswidth(part) > room():
+                yield line
+                line = [(" " * (width - 2 - wrapped), None)]
+            line.append((" " + part, colour))
+    if rest[0] and room() > 0:
+        line.append((" " + fit(rest[0], room()).rstrip(), rest[1]))
+    yield line
 
 
 def _key_text(key: object) -> str:
     return to_base64(key) if isinstance(key, bytes) else str(key)
-
-
-def _both_ends(text: str, size: int) -> str:
-    """Ids often differ only at their start, or only at their end."""
-    head = (size - 1) // 2
-    return text if len(text) <= size else f"{text[:head]}…{text[head + 1 - size :]}"
 
 
 def _drop_key(fields: dict[str, Any], usual_name: str, key: object) -> None:
@@ -160,21 +171,14 @@ def _drop_key(fields: dict[str, Any], usual_name: str, key: object) -> None:
         del fields[usual_name if usual_name in names else names[0]]
 
 
-def _line(
-    when: str, columns: list[tuple[str, int, str | None]], details: list[Cell], width: int
-) -> list[Cell]:
-    cells: list[Cell] = [(when, "dim")]
-    cells += (("  " + fit(text, size), colour) for text, size, colour in columns)
-    room = width - 1 - sum(wcswidth(text) for text, _ in cells)
-    for text, colour in details:
-        if text and room > 3:
-            cells.append((shown := " " + fit(text, room - 1).rstrip(), colour))
-            room -= wcswidth(shown)
-    return cells
-
-
 def _take_text(fields: dict[str, Any], name: str) -> str:
     return fields.pop(name) if isinstance(fields.get(name), str) else ""
+
+
+def _take_whole(fields: dict[str, Any], name: str) -> str:
+    """Text speaks for itself, and any other value needs its name."""
+    value = fields.pop(name)
+    return value if isinstance(value, str) else _pairs({name: value})
 
 
 def _pairs(fields: Mapping[str, Any]) -> str:

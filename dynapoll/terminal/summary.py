@@ -1,29 +1,38 @@
-"""What ``tail`` says at the end, of a workflow or of a table. Pure."""
+"""What ``tail`` says at the end, of a workflow or of a table."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
 
 from dynapoll.config import Config
 from dynapoll.events import DynamoDbEvent
 from dynapoll.terminal.console import Cell
-from dynapoll.terminal.lines import ACTIONS, REMOVALS, duration, moment
+from dynapoll.terminal.lines import ACTIONS, FAILED_STATUSES, REMOVALS, EventLines, has_error
 from dynapoll.terminal.timeline import Timeline
+from dynapoll.terminal.times import duration, time_in
 
 # A table may be followed for weeks.
 _MOST_WORKFLOWS = 10_000
+_MOST_FAILURES = 5
 
 
 class WorkflowSummary:
-    def __init__(self) -> None:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._last_fault: DynamoDbEvent | None = None
+        self._failure: DynamoDbEvent | None = None
         self._timeline = Timeline()
         self._events = self._late = 0
         self._first, self._last = float("inf"), float("-inf")
 
     def add(self, event: DynamoDbEvent) -> None:
-        self._timeline.add(event)
         self._events += 1
         self._late += event.late
-        if (at := moment(event.timestamp)) is not None:
+        if event.event_type in self._config.error_types:
+            self._failure = event
+        elif has_error(event) or event.data.get("status") in FAILED_STATUSES:
+            self._last_fault = event
+        if (at := time_in(event.timestamp, self._config)) is not None:
+            self._timeline.add(event, at)
             self._first, self._last = min(self._first, at), max(self._last, at)
 
     def counts(self) -> str:
@@ -35,12 +44,18 @@ class WorkflowSummary:
         return counts
 
     def draw(self, width: int) -> Iterator[list[Cell]]:
-        return self._timeline.draw(width)
+        yield from self._timeline.draw(width)
+        if self._failure:
+            # An ending that gives no reason is best explained by what last went wrong.
+            cause = None if has_error(self._failure) else self._last_fault
+            events = [cause, self._failure] if cause else [self._failure]
+            yield from _again("The failure:", events, self._config, width)
 
 
 class TableSummary:
     def __init__(self, config: Config) -> None:
-        self._error_types, self._type_attribute = config.error_types, config.type_attribute
+        self._config = config
+        self._failures: deque[DynamoDbEvent] = deque(maxlen=_MOST_FAILURES)
         self._workflows: set[object] = set()
         self._actions: Counter[str] = Counter()
         self._endings: Counter[str] = Counter()
@@ -50,10 +65,13 @@ class TableSummary:
             self._workflows.add(event.workflow_id)
         self._actions[ACTIONS[event.action or ""][0]] += 1
         was_terminal = (
-            event.previous and event.previous.get(self._type_attribute) == event.event_type
+            event.previous and event.previous.get(self._config.type_attribute) == event.event_type
         )
         if event.is_terminal and event.action not in REMOVALS and not was_terminal:
-            self._endings["failed" if event.event_type in self._error_types else "completed"] += 1
+            failed = event.event_type in self._config.error_types
+            self._endings["failed" if failed else "completed"] += 1
+            if failed:
+                self._failures.append(event)
 
     def counts(self) -> str:
         workflows = _count(min(len(self._workflows), _MOST_WORKFLOWS), "workflow")
@@ -65,6 +83,18 @@ class TableSummary:
             if tally:
                 parts = ", ".join(f"{count:,} {word}" for word, count in tally.items())
                 yield [(f"{title}: {parts}", "dim")]
+        if self._failures:
+            yield from _again("The latest failures:", self._failures, self._config, width)
+
+
+def _again(
+    title: str, events: Iterable[DynamoDbEvent], config: Config, width: int
+) -> Iterator[list[Cell]]:
+    yield []
+    yield [(title, "red")]
+    lines = EventLines(config)
+    for event in events:
+        yield from lines.draw(event, width)
 
 
 def _count(number: int, noun: str) -> str:

@@ -10,6 +10,7 @@ from dynapoll.checkpoints.targets import CheckpointTarget, checkpoint_for
 from dynapoll.config import Config
 from dynapoll.config.parts import Pace
 from dynapoll.dynamodb.failures import UNREACHABLE
+from dynapoll.errors import SourceError
 from dynapoll.events import DynamoDbEvent, to_json
 from dynapoll.polling.follower import Follower, LoopOptions
 from dynapoll.polling.machine import Stats
@@ -17,9 +18,10 @@ from dynapoll.polling.source import Source, StopReason
 from dynapoll.streams.source import TableSource
 from dynapoll.terminal import exits
 from dynapoll.terminal.console import Console
-from dynapoll.terminal.lines import event_line
+from dynapoll.terminal.lines import EventLines
 from dynapoll.terminal.signals import drain
 from dynapoll.terminal.summary import TableSummary, WorkflowSummary
+from dynapoll.terminal.where import Condition
 from dynapoll.workflows.source import WorkflowSource
 from dynapoll.workflows.start import KeyOrTime
 
@@ -39,10 +41,14 @@ class Request:
     workflow_id: str | None
     config: Config
     since: object = None
+    last: int | None = None
     backfill: bool = False
     timeout: float | None = None
     until: Callable[[], object] | None = None
     checkpoint: CheckpointTarget | None = None
+    # For ``show``: what an event needs to be printed, and whether printing none is an error.
+    where: tuple[Condition, ...] = ()
+    require_events: bool = False
 
     @property
     def name(self) -> str:
@@ -63,7 +69,7 @@ def run(
         source = TableSource(config, request.since, request.backfill)
     else:
         since = None if request.since is None else KeyOrTime(str(request.since))
-        source = WorkflowSource(config, request.workflow_id, since)
+        source = WorkflowSource(config, request.workflow_id, since, request.last)
 
     def quiet(stats: Stats) -> None:
         console.standing_by(stats)
@@ -93,37 +99,58 @@ def show(
     reason, status = run(request, console, view.add, view.waiting)
     if view.for_people:
         view.summarise(reason)
+    if status == exits.OK and not view.has_printed:
+        if request.require_events:
+            raise SourceError(view.why_empty(), code="NoEvents", permanent=True)
+        console.note(view.why_empty(), "yellow")
     return status
 
 
 class _View:
     def __init__(self, request: Request, console: Console, types: set[str], envelope: bool) -> None:
         self.for_people = console.for_people and not envelope
+        self.has_printed = False
+        self._request = request
         self._config = config = request.config
         self._name = printable(request.name, 80)
         self._is_table = request.workflow_id is None
         self._console = console
         self._types = types
         self._envelope = envelope
-        self._summary = TableSummary(config) if self._is_table else WorkflowSummary()
-        self._has_spoken = False
+        self._summary = TableSummary(config) if self._is_table else WorkflowSummary(config)
+        self._lines = EventLines(config)
+        self._has_read = self._has_waited = False
 
     def add(self, event: DynamoDbEvent) -> None:
+        self._has_read = True
         if self.for_people:
             self._summary.add(event)
         if self._types and event.event_type not in self._types:
             return
-        self._has_spoken = True
+        if not all(condition.holds_for(event.data) for condition in self._request.where):
+            return
+        self.has_printed = True
         if self.for_people:
-            self._console.line(event_line(event, self._config, self._console.width))
+            for line in self._lines.draw(event, self._console.width):
+                self._console.line(line)
         else:
             self._console.text(_in_envelope(event) if self._envelope else event.to_json())
 
     def waiting(self) -> None:
-        if not self._has_spoken:
-            self._has_spoken = True
+        # With --no-follow, a quiet interval is only a slow read.
+        if not (self.has_printed or self._has_waited or self._request.until):
+            self._has_waited = True
             what = "writes to" if self._is_table else f"events of {self._name} in"
             self._console.note(f"Waiting for {what} {self._config.table_name}…")
+
+    def why_empty(self) -> str:
+        request, table = self._request, self._config.table_name
+        place = f"in {table}" if self._is_table else f"of {self._name} in {table}"
+        if self._has_read:
+            return f"No event {place} matched --type or --where."
+        if self._is_table or request.since or request.checkpoint or request.last == 0:
+            return f"Found no new events {place}."
+        return f"Found no events {place}. Check the workflow's id, the table and the region."
 
     def summarise(self, reason: StopReason | None) -> None:
         ending, colour = _ENDINGS.get(reason, ("interrupted", "yellow"))

@@ -4,15 +4,17 @@ from collections import deque
 from collections.abc import Iterator
 
 import attrs
+from wcwidth import wcswidth
 
 from dynapoll.events import AgentSpanEvent, DynamoDbEvent, ToolCallEvent
+from dynapoll.terminal.cells import Column
 from dynapoll.terminal.console import Cell
-from dynapoll.terminal.lines import call_name, duration, fit, moment, reported_seconds
+from dynapoll.terminal.lines import FAILED_STATUSES, call_name, reported_seconds
+from dynapoll.terminal.times import duration
 
 # A screenful, and enough marks to pair its rows, however long the workflow ran.
 _MOST_ROWS = 40
 _MOST_MARKS = 2000
-_LABEL_WIDTH = 30
 _NOTE_WIDTH = 16
 
 
@@ -42,9 +44,7 @@ class Timeline:
     def __init__(self) -> None:
         self._marks: deque[_Mark] = deque(maxlen=_MOST_MARKS)
 
-    def add(self, event: DynamoDbEvent) -> None:
-        if (at := moment(event.timestamp)) is None:
-            return
+    def add(self, event: DynamoDbEvent, at: float) -> None:
         if isinstance(event, ToolCallEvent):
             call: str | None = (call_name(event) or "tool call")[:100]
             pairs_by, starts = (event.event_id or "")[:100], event.status == "started"
@@ -52,10 +52,7 @@ class Timeline:
             call, pairs_by, starts = None, "", event.event_type == "agent_start"
         else:
             return
-        agent, failed = (
-            (event.agent_name or "(no agent)")[:100],
-            event.status in {"failed", "error"},
-        )
+        agent, failed = (event.agent_name or "(no agent)")[:100], event.status in FAILED_STATUSES
         self._marks.append(
             _Mark(at, agent, call, pairs_by, starts, reported_seconds(event), failed)
         )
@@ -68,11 +65,14 @@ class Timeline:
         if not rows:
             return
         first, last = min(row.start for row in rows), max(mark.at for mark in self._marks)
-        room = max(min(width, 120) - _LABEL_WIDTH - _NOTE_WIDTH - 3, 10)
+        labels, most = Column(), max(width * 2 // 5, 10)
+        labelled = list(_by_agent(rows))
+        widest = max(wcswidth(labels.cell(label, most)) for label, _ in labelled)
+        room = max(min(width, 120) - widest - _NOTE_WIDTH - 3, 10)
         scale = room / ((last - first) or 1)
-        for label, row in _by_agent(rows):
+        for label, row in labelled:
             if row is None:
-                yield [(fit(label, _LABEL_WIDTH).rstrip(), "blue")]
+                yield [(labels.cell(label, most).rstrip(), "blue")]
                 continue
             left = min(int((row.start - first) * scale), room - 1)
             right = max(round(((last if row.end is None else row.end) - first) * scale), left + 1)
@@ -83,7 +83,7 @@ class Timeline:
                 note = duration(row.end - row.start)
             colour = "red" if row.failed else "cyan" if row.call else "magenta"
             yield [
-                (fit(label, _LABEL_WIDTH), None if row.call else "blue"),
+                (labels.cell(label, most), None if row.call else "blue"),
                 (" " * (left + 1) + bar + " " * (room - right + 1), colour),
                 (note + " failed" * row.failed, "red" if row.failed else "dim"),
             ]

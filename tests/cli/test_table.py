@@ -55,12 +55,15 @@ def test_a_terminal_shows_workflows_removals_and_a_summary(history, moto_table, 
     status, lines, raw = on_terminal(*ALL, "--since", "oldest", "--actions", "all")
     assert (status, "\x1b[2J" in raw) == (0, False)
     assert lines[0].split()[1:] == ["wf", "workflow_error"]
-    assert lines[3].split()[1].startswith("a-very-…")
+    assert lines[3].split()[1].startswith("a-ver…")
     assert lines[3].endswith(f"removed {T} n=2")
     assert lines[5:] == [
         f"{moto_table.name} read to its latest event: 4 events of 2 workflows",
         "Items: 2 inserted, 1 modified, 1 removed",
         "Workflows: 1 failed",
+        "",
+        "The latest failures:",
+        lines[0],
     ]
 
 
@@ -86,6 +89,11 @@ def test_a_table_without_a_stream_gets_one_and_is_backfilled(dynapoll_table):
         ("wf --backfill", "--backfill is for the whole table"),
         ("wf --envelope", "--envelope is for the whole table"),
         ("wf --on-gap skip", "--on-gap is for the whole table"),
+        ("--all -n 1", "-n is for one workflow"),
+        ("wf -n few", "-n must be a whole number"),
+        ("wf -n 1 --since 5m", "Give one of them"),
+        ("wf --where failed", "NAME=VALUE"),
+        ("wf --sort-key-format days", "the flag --sort-key-format"),
         ("--all --linger 0", "--linger is for one workflow"),
         ("--all --backfill --since 5m", "takes no since"),
         ("--all --since 12", "an age such as 5m"),

@@ -1,6 +1,6 @@
 import pytest
 
-from dynapoll.terminal.lines import fit
+from dynapoll.terminal.cells import fit
 
 
 @pytest.mark.parametrize(

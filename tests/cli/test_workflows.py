@@ -136,19 +136,19 @@ def test_the_terminal_view_and_its_timeline(moto_table, on_terminal):
     status, lines, raw = on_terminal("tail", "wf")
     assert (status, "\x1b[31m" in raw) == (0, True)
     assert lines == [
-        "10:00:00.000  agent_start        planner",
-        '10:00:01.000  tool_call          planner    erp.stock started input={"sku":"A1"}',
-        "10:00:02.000  tool_call          planner    erp.stock failed No",
-        "10:00:03.000  tool_call          planner    erp.stock started",
-        "10:00:03.500  tool_call          planner    erp.stock completed",
-        "10:00:04.000  agent_end          planner    4.0 s",
-        "10:00:05.000  workflow_complete",
+        "2026-01-01 10:00:00.000  agent_start  planner",
+        '2026-01-01 10:00:01.000  tool_call    planner  erp.stock started input={"sku":"A1"}',
+        "2026-01-01 10:00:02.000  tool_call    planner  erp.stock failed No",
+        "2026-01-01 10:00:03.000  tool_call    planner  erp.stock started",
+        "2026-01-01 10:00:03.500  tool_call    planner  erp.stock completed",
+        "2026-01-01 10:00:04.000  agent_end    planner  4.0 s",
+        "2026-01-01 10:00:05.000  workflow_complete",
         "",
         "wf completed: 7 events in 5.0 s",
-        f"{'planner':30} {'█' * 51} 4.0 s",
-        f"{'  erp.stock':30} {' ' * 12}{'━' * 14}{' ' * 25} 1.0 s failed",
-        f"{'  erp.stock':30} {' ' * 38}{'┄' * 13} unfinished",
-        f"{'  erp.stock':30} {' ' * 44}━",
+        f"{'planner':11} {'█' * 70} 4.0 s",
+        f"{'  erp.stock':11} {' ' * 17}{'━' * 18}{' ' * 35} 1.0 s failed",
+        f"{'  erp.stock':11} {' ' * 52}{'┄' * 18} unfinished",
+        f"{'  erp.stock':11} {' ' * 61}━",
     ]
 
 
@@ -159,7 +159,7 @@ def test_odd_values_and_control_characters_stay_text(moto_table, on_terminal, mo
     moto_table.put(T + 1, kind="tool_call", operation=evil * 99, duration_ms=Decimal("1E+100"))
     moto_table.put_items([{"timestamp": T + 2}, {"timestamp": T + 3, "event_type": 5}])
     monkeypatch.setenv("NO_COLOR", "1")
-    for flags, count in (([], 11), (["--json"], 6)):
+    for flags, count in (([], 12), (["--json"], 6)):
         status, lines, raw = on_terminal("tail", "wf", "--no-follow", *flags)
         assert (status, len(lines), raw.replace("\r\n", "").isprintable()) == (0, count, True)
         assert flags or max(map(len, lines)) <= 100
