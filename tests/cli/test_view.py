@@ -58,7 +58,7 @@ def test_a_type_that_is_the_status_is_whole(moto_table, view):
 
 
 def test_a_counter_is_no_time_unless_the_format_says_so(moto_table, view):
-    moto_table.put(500_000_000, 99_999_999_999, Decimal("1E+100"))
+    moto_table.put(500_000_000, 99_999_999_999, Decimal("1" * 30 + ".5"))
     assert [line.split()[0] for line in view()[:2]] == ["500000000", "99999999999"]
     assert [line[:5] for line in view(sort_key_format="seconds")[:2]] == ["1985-", "5138-"]
 
