@@ -11,9 +11,9 @@ from dynapoll._times import format_time
 from dynapoll.cli.arguments import takes
 from dynapoll.config import Config, load_config
 from dynapoll.events import id_text, to_json
-from dynapoll.events.keys import recognise
 from dynapoll.terminal import flags
 from dynapoll.terminal.console import Console
+from dynapoll.terminal.times import time_in
 from dynapoll.workflows.listing import STATES, WorkflowInfo, list_workflows
 
 _HEADINGS = ("WORKFLOW", "STATE", "FIRST", "LAST", "LAST EVENT")
@@ -48,11 +48,8 @@ def ls(state: str | None, **options: Any) -> None:
 
 def _row(workflow: WorkflowInfo, config: Config) -> tuple[str, ...]:
     def shown(key: Any) -> str:
-        time = recognise(key, config.sort_key_prefix, config.sort_key_format).time_of(key)
-        try:
-            return id_text(key) if time is None else format_time(time, "seconds")
-        except OverflowError:
-            return id_text(key)
+        time = time_in(key, config)
+        return id_text(key) if time is None else format_time(round(time * 1e6), "seconds")
 
     event = workflow.last_event
     what = event.event_type or ""
