@@ -8,6 +8,7 @@ raises, and urllib3 closes the socket.
 import contextlib
 import functools
 import io
+import socket
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -29,9 +30,24 @@ class RequestTimeoutError(TimeoutError):
     """The deadline passed."""
 
 
+class Cancel:
+    """Give it to ``within``. Calling it, from any thread, makes that request fail at once."""
+
+    def __init__(self) -> None:
+        self.is_called = False
+        self.sock: Any = None
+
+    def __call__(self) -> None:
+        self.is_called = True
+        if (sock := self.sock) is not None:
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+
+
 @attrs.define
 class _Deadline:
     seconds: float
+    cancel: Cancel
     # Set at the first use of a connection. Before that, a person may be typing an MFA code.
     ends: float | None = None
 
@@ -42,9 +58,10 @@ class _Deadline:
 
     def shorten_timeout(self, sock: Any) -> None:
         """urllib3 sets the timeout again for the connection's next request."""
-        if (left := self.left()) <= 0:
+        # It may be inside one of urllib3's TLS wrappers. Noted first, so that no cancel is missed.
+        sock = self.cancel.sock = getattr(sock, "socket", sock)
+        if (left := self.left()) <= 0 or self.cancel.is_called:
             raise TimeoutError
-        sock = getattr(sock, "socket", sock)  # Inside one of urllib3's TLS wrappers.
         if (timeout := sock.gettimeout()) is None or left < timeout:
             sock.settimeout(left)
 
@@ -53,9 +70,9 @@ _current: ContextVar[_Deadline | None] = ContextVar("dynapoll_deadline", default
 
 
 @contextlib.contextmanager
-def within(seconds: float) -> Iterator[None]:
+def within(seconds: float, cancel: Cancel | None = None) -> Iterator[None]:
     """Limit the request that this thread makes in the block. Raises ``RequestTimeoutError``."""
-    token = _current.set(deadline := _Deadline(seconds))
+    token = _current.set(deadline := _Deadline(seconds, cancel or Cancel()))
     try:
         yield
     except Exception as cause:
@@ -63,6 +80,7 @@ def within(seconds: float) -> Iterator[None]:
             raise RequestTimeoutError(f"it wasn't done after {seconds:g} s") from cause
         raise
     finally:
+        deadline.cancel.sock = None  # It may serve another request now.
         _current.reset(token)
 
 

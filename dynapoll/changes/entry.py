@@ -1,7 +1,7 @@
 """An entry of the log, and the rules for making the next one. Pure."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -16,6 +16,16 @@ _MAX_COMMENT_LENGTH = 200
 _STAMPS = {model.ARCHIVED: "archivedAt", model.RESTORED: "restoredAt", model.DELETED: "deletedAt"}
 # A task that is full can still take our stamps and a name, and can always be deleted.
 _LEEWAY = {model.ARCHIVED: 1024, model.RESTORED: 2048, model.DELETED: 2 * model.MAX_CHANGE_BYTES}
+
+
+class Card(NamedTuple):
+    """A task on the board, as of its last change. ``fields`` is JSON text."""
+
+    time: int
+    task_id: str
+    status: str | None
+    project: str | None
+    fields: str
 
 
 @attrs.frozen
@@ -33,6 +43,10 @@ class Entry:
     @property
     def on_board(self) -> bool:
         return self.type not in OFF_THE_BOARD
+
+    @property
+    def card(self) -> Card:
+        return Card(self.time, self.task_id, self.after.status, self.after.project, self.fields)
 
 
 def next_entry(

@@ -96,6 +96,10 @@ def add_key(path: Path, grant: Grant) -> str:
     return key
 
 
+def list_keys(path: Path) -> list[Grant]:
+    return list(_read(Path(os.path.expanduser(path))).values())
+
+
 def remove_key(path: Path, name: str) -> None:
     with _editing(path, create=False) as grants:
         if not (doomed := [hashed for hashed, grant in grants.items() if grant.name == name]):

@@ -1,29 +1,25 @@
-"""The change log: recording changes, and knowing its head."""
+"""The change log: opening it, and recording changes."""
 
 import json
 import os
 import re
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from typing import Any, Self
 
-from dynapoll._monotonic import real_monotonic
 from dynapoll._text import quoted
 from dynapoll._times import format_time, now_micros
 from dynapoll.changes.board import Place
 from dynapoll.changes.entry import Entry, next_entry
+from dynapoll.changes.head import note_write
 from dynapoll.changes.model import CREATED, Change, check_change
+from dynapoll.changes.retention import cutoff
 from dynapoll.changes.stores import Store
-from dynapoll.changes.stores.dynamodb import DynamoDbStore
+from dynapoll.changes.stores.dynamodb.store import DynamoDbStore
 from dynapoll.changes.stores.sqlite import SqliteStore
 from dynapoll.config.loader import load_connection
 from dynapoll.config.settings import parse
 from dynapoll.errors import ConfigError
-
-# How long another process's change may stay behind a 304.
-_HEAD_SECONDS = 0.25
-
-# A new object after each write by this process, through any ChangeLog: two may share a store.
-_last_write = object()
 
 
 class ChangeLog:
@@ -40,6 +36,19 @@ class ChangeLog:
         """
         return record(self._store, type, task_id, {} if data is None else data)
 
+    def tasks(self) -> dict[str, dict[str, Any]]:
+        """The board: each task's id and merged fields, the longest unchanged first."""
+        with self._store.board() as (_, cards):
+            return {card.task_id: json.loads(card.fields) for card in cards}
+
+    def trim(self, keep: timedelta | str | float) -> int:
+        """Drop the changes older than ``keep`` (such as ``"30d"``; a number is seconds).
+
+        Returns how many. Every task stays, and so does the fact that an id was used. After a log's
+        first trim, dynapoll 0.1.0 can't open it.
+        """
+        return self._store.trim(cutoff(keep, now_micros()))
+
     def close(self) -> None:
         self._store.close()
 
@@ -55,17 +64,23 @@ def open_change_log(location: str | os.PathLike[str] = "changes.db", **settings:
 
     ``settings`` (region, endpoint_url, …) say how to reach DynamoDB.
     """
+    return ChangeLog(open_store(location, settings, create=True))
+
+
+def open_store(
+    location: str | os.PathLike[str], settings: dict[str, Any], *, create: bool
+) -> Store:
     text = os.fspath(location)
     if match := re.fullmatch(r"dynamodb://(.*?)/?", text.strip(), re.IGNORECASE):
         table_name = parse("table_name", match[1], "the store's address")
-        return ChangeLog(DynamoDbStore(load_connection(**settings), table_name))
+        return DynamoDbStore(load_connection(**settings), table_name, create=create)
     if "://" in text or text.strip() in {"", ":memory:"}:
         raise ConfigError(
             f"The store must be a file's path or dynamodb://TABLE, not {quoted(text)}."
         )
     if settings:
         raise ConfigError(f"{min(settings)} is for a dynamodb:// store, not for a file.")
-    return ChangeLog(SqliteStore(location))
+    return SqliteStore(location, create=create)
 
 
 def record(
@@ -76,7 +91,6 @@ def record(
     permit: Callable[[Place | None], None] | None = None,
 ) -> Change:
     """``permit`` may refuse the task's place before (``None``: no such task) or after."""
-    global _last_write
     data = check_change(kind, task_id, data)
 
     def make(head: int, previous: Entry | None) -> Entry:
@@ -91,35 +105,7 @@ def record(
     try:
         entry = store.append(task_id, make)
     finally:
-        _last_write = object()  # A write that seemed to fail may have been stored.
+        note_write()  # A write that seemed to fail may have been stored.
     return Change(
         kind, task_id, format_time(entry.time), json.loads(entry.data), json.loads(entry.fields)
     )
-
-
-class HeadCache:
-    """Makes a 304 cost no read. It needs no lock: each fact is replaced whole."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._known: tuple[int, float, object] | None = None
-
-    def recent(self) -> int | None:
-        if (known := self._known) is None:
-            return None
-        head, asked_at, last_write = known
-        fresh = last_write is _last_write and real_monotonic() - asked_at < _HEAD_SECONDS
-        return head if fresh else None
-
-    def read(self) -> int:
-        asked_at, last_write = real_monotonic(), _last_write
-        try:
-            head = self._store.head()
-        except BaseException:
-            self.forget()
-            raise
-        self._known = head, asked_at, last_write
-        return head
-
-    def forget(self) -> None:
-        self._known = None

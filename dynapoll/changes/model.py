@@ -20,6 +20,12 @@ COMMENTED = "comment.added"
 TYPES = (CREATED, UPDATED, COMPLETED, ARCHIVED, RESTORED, DELETED, ASSIGNED, COMMENTED)
 
 DEFAULT_PATH = "/api/changes"
+HEALTH = "/health"
+# The longest that a request is held, in seconds.
+MAX_WAIT = 60
+DEFAULT_RATE = 100
+# On the answer to a long poll: that it was held, and the key's quota.
+HELD_HEADER, RATE_HEADER = "Preference-Applied", "X-RateLimit-Limit"
 MAX_CHANGE_BYTES = 64 * 1024
 _MAX_DEPTH = 16
 # An id must fit in a DynamoDB sort key, with a sequence number.

@@ -1,5 +1,6 @@
 """Reading a request's query string and body. Pure."""
 
+import contextlib
 import json
 import re
 from typing import Any
@@ -10,8 +11,11 @@ import attrs
 from dynapoll._text import quoted
 from dynapoll._times import format_time, parse_time
 from dynapoll.changes.board import Filter
+from dynapoll.changes.model import MAX_WAIT
+from dynapoll.config import values
 from dynapoll.errors import InputError
 
+_NAMES = {"since", "status", "project", "limit", "include", "exact", "wait"}
 _MAX_LIMIT = 1000
 _MAX_QUERY_LENGTH = 8192
 # Clocks drift by less, and time zones differ by more.
@@ -24,6 +28,8 @@ class Params:
     filter: Filter
     limit: int
     with_tasks: bool
+    exact: bool
+    wait: float
 
 
 def parse_query(query: str) -> Params:
@@ -33,8 +39,7 @@ def parse_query(query: str) -> Params:
     given: dict[str, str] = {}
     for written, value in parse_qsl(query.encode("latin-1").decode(errors="replace")):
         name = written.lower()
-        known = name in {"since", "status", "project", "limit", "include"}
-        if known and value.strip() and given.setdefault(name, value) != value:
+        if name in _NAMES and value.strip() and given.setdefault(name, value) != value:
             raise InputError(f"{name} is given twice, with different values. Give one.")
     limit = given.get("limit", str(_MAX_LIMIT)).strip()
     if not re.fullmatch("[0-9]{1,9}", limit) or not 1 <= int(limit) <= _MAX_LIMIT:
@@ -45,7 +50,19 @@ def parse_query(query: str) -> Params:
     if (include := given.get("include", "task")).strip().lower() != "task":
         raise InputError(f"include can only be 'task', not {quoted(include)}.")
     wanted = Filter(given.get("status"), given.get("project"))
-    return Params(since, wanted, int(limit), "include" in given)
+    try:
+        exact = values.flag(given.get("exact", False))
+    except ValueError as error:
+        raise InputError(f"exact must be {error}, not {quoted(given['exact'])}.") from None
+    wait = parse_wait(given.get("wait", 0))
+    return Params(since, wanted, int(limit), "include" in given, exact, wait)
+
+
+def parse_wait(wait: object, name: str = "wait") -> float:
+    with contextlib.suppress(ValueError):
+        if (seconds := values.seconds(wait)) <= MAX_WAIT:
+            return seconds
+    raise InputError(f"{name} must be from 0 to {MAX_WAIT} seconds, not {quoted(wait)}.")
 
 
 def parse_since(text: str) -> int:

@@ -14,7 +14,6 @@ from dynapoll.errors import ConfigError
 
 logger = logging.getLogger("dynapoll")
 
-READS = limits.RateLimitItemPerMinute(100, namespace="dynapoll-reads")
 WRITES = limits.RateLimitItemPerMinute(6000, namespace="dynapoll-writes")
 
 _REDIS_TIMEOUT = 1.0
@@ -23,7 +22,8 @@ _RETRY_REDIS_AFTER = 10.0
 
 
 class Quota:
-    def __init__(self, uri: str) -> None:
+    def __init__(self, uri: str, rate: int) -> None:
+        self.reads = limits.RateLimitItemPerMinute(rate, namespace="dynapoll-reads")
         try:
             shared = "redis" in urlsplit(uri).scheme
             waits = {"socket_timeout": _REDIS_TIMEOUT, "socket_connect_timeout": _REDIS_TIMEOUT}

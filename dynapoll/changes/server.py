@@ -9,7 +9,8 @@ from waitress.server import create_server
 from waitress.task import ErrorTask, WSGITask
 
 from dynapoll._text import printable
-from dynapoll.changes.app import TOO_LARGE, error_body
+from dynapoll.changes.answers import error_body
+from dynapoll.changes.app import TOO_LARGE
 from dynapoll.changes.model import MAX_CHANGE_BYTES
 from dynapoll.errors import ConfigError
 

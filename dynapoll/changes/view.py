@@ -2,14 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import attrs
 
 from dynapoll._times import format_time
 from dynapoll.changes import model
 from dynapoll.changes.board import Filter, Place
-from dynapoll.changes.entry import Entry
+from dynapoll.changes.entry import Card, Entry
 
 _PAGE_BYTES = 4_000_000
 # A narrow filter on a long log still answers quickly: it gets an early page, with hasMore.
@@ -18,7 +18,7 @@ _MOST_BYTES_READ = 16 * _PAGE_BYTES
 
 
 @attrs.frozen
-class Body:
+class Page:
     changes: list[str]
     # How far the log has been read.
     through: int
@@ -39,31 +39,45 @@ class View:
         spelt = json.dumps([self.filter.status, self.filter.project, projects])
         return hashlib.sha256(spelt.encode()).hexdigest()[:16]
 
-    def board(self, head: int, entries: Iterable[Entry]) -> Body:
-        shown = (entry for entry in entries if self._shows(entry.after))
-        return Body([_spell(model.CREATED, entry, entry.fields) for entry in shown], head)
+    def board(self, head: int, cards: Iterable[Card]) -> Iterator[str]:
+        """The whole body, piece by piece."""
+        opening, closing = self._around(head, has_more=False)
+        yield opening
+        comma = ""
+        for card in cards:
+            if self._shows(Place(card.status, card.project)):
+                yield comma + _spell(model.CREATED, card, card.fields)
+                comma = ","
+        yield closing
 
-    def page(self, head: int, entries: Iterable[Entry], limit: int, with_tasks: bool) -> Body:
+    def page(self, head: int, entries: Iterable[Entry], limit: int, with_tasks: bool) -> Page:
         """Up to ``limit`` changes from ``entries``, which end at ``head``."""
         changes: list[str] = []
         sent_bytes = read_bytes = last_sent = 0
         for count, entry in enumerate(entries, 1):
             if (change := self._present(entry, with_tasks)) is not None:
                 if len(changes) == limit or sent_bytes >= _PAGE_BYTES:
-                    return Body(changes, last_sent, has_more=True)
+                    return Page(changes, last_sent, has_more=True)
                 changes.append(change)
                 sent_bytes += len(change.encode())
                 last_sent = entry.time
             read_bytes += len(entry.data) + len(entry.fields)
             if count == _MOST_ENTRIES_READ or read_bytes >= _MOST_BYTES_READ:
-                return Body(changes, entry.time, has_more=entry.time < head)
-        return Body(changes, head)
+                return Page(changes, entry.time, has_more=entry.time < head)
+        return Page(changes, head)
 
-    def spell(self, body: Body) -> bytes:
+    def spell(self, page: Page) -> bytes:
+        opening, closing = self._around(page.through, has_more=page.has_more)
+        return f"{opening}{','.join(page.changes)}{closing}".encode()
+
+    def concerns(self, entry: Entry) -> bool:
+        return self._shows(entry.before) or self._shows(entry.after)
+
+    def _around(self, through: int, *, has_more: bool) -> tuple[str, str]:
         return (
-            f'{{"timestamp":"{format_time(body.through)}","changes":[{",".join(body.changes)}],'
-            f'"hasMore":{json.dumps(body.has_more)},"view":"{self.id}"}}\n'
-        ).encode()
+            f'{{"timestamp":"{format_time(through)}","changes":[',
+            f'],"hasMore":{json.dumps(has_more)},"view":"{self.id}"}}\n',
+        )
 
     def _sees(self, place: Place) -> bool:
         return self.projects is None or place.project in self.projects
@@ -72,17 +86,16 @@ class View:
         return self._sees(place) and self.filter.matches(place)
 
     def _present(self, entry: Entry, with_task: bool) -> str | None:
-        was_shown = self._shows(entry.before)
-        if not was_shown and not self._shows(entry.after):
+        if not self.concerns(entry):
             return None
         if not self._sees(entry.after):
             return _spell(model.UPDATED, entry, "{}", ',"hidden":true')
         # The caller knows nothing of a task that enters its view, so it gets every field.
-        data = entry.data if was_shown else entry.fields
+        data = entry.data if self._shows(entry.before) else entry.fields
         return _spell(entry.type, entry, data, f',"task":{entry.fields}' if with_task else "")
 
 
-def _spell(kind: str, entry: Entry, data: str, extra: str = "") -> str:
+def _spell(kind: str, entry: Entry | Card, data: str, extra: str = "") -> str:
     return (
         f'{{"type":"{kind}","taskId":{json.dumps(entry.task_id)},'
         f'"timestamp":"{format_time(entry.time)}","data":{data}{extra}}}'

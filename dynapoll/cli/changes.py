@@ -8,23 +8,33 @@ from pathlib import Path
 from typing import Any
 
 import click
+from wcwidth import ljust, wcswidth
 
 from dynapoll._extras import require
-from dynapoll._text import printable
-from dynapoll.changes import Change, ChangeLog, Grant, create_app, keys, open_change_log
+from dynapoll._text import printable, quoted
+from dynapoll._times import format_time, now_micros
+from dynapoll.changes import Change, ChangeLog, Grant, keys
 from dynapoll.changes.board import Filter
 from dynapoll.changes.client.poller import DIALECTS, Feed, feed_config
 from dynapoll.changes.client.transport import UNREACHABLE
-from dynapoll.changes.model import DEFAULT_PATH
+from dynapoll.changes.log import open_store
+from dynapoll.changes.model import DEFAULT_PATH, DEFAULT_RATE
+from dynapoll.changes.retention import cutoff
+from dynapoll.changes.serving import make_app
 from dynapoll.checkpoints.targets import checkpoint_for
 from dynapoll.cli.arguments import parse_fields, takes
 from dynapoll.cli.serving import until_signalled
 from dynapoll.config.parts import Pace
+from dynapoll.errors import InputError
 from dynapoll.polling.follower import Follower, LoopOptions
 from dynapoll.terminal import exits, flags
 from dynapoll.terminal.console import Console
 from dynapoll.terminal.lines import change_line
 from dynapoll.terminal.signals import drain
+
+_MAX_WAITERS = 200
+# Seconds. Under the 30 to 60 after which many proxies give a silent request up.
+_WAIT = 25
 
 _store = click.option(
     "--store", default="changes.db", show_default=True, help="A SQLite file, or dynamodb://TABLE."
@@ -58,8 +68,18 @@ def changes() -> None:
     show_default=True,
     help="Where quotas are counted: redis://HOST:PORT for replicas.",
 )
+@click.option(
+    "--rate",
+    type=click.IntRange(min=1),
+    metavar="N",
+    default=DEFAULT_RATE,
+    show_default=True,
+    help="Each key's answers of 200 a minute.",
+)
 @takes(*flags.CONNECTION)
-def serve(store: str, keys_file: Path, host: str, port: int, limiter: str, **options: Any) -> int:
+def serve(
+    store: str, keys_file: Path, host: str, port: int, limiter: str, rate: int, **options: Any
+) -> int:
     """Serve GET /api/changes. With no keys file, make one and print its first key."""
     require("server", "Serving the changes feed")
     from dynapoll.changes.server import listen, make_server
@@ -75,7 +95,10 @@ def serve(store: str, keys_file: Path, host: str, port: int, limiter: str, **opt
                 err=True,
             )
             click.echo(key)
-        server = make_server(create_app(log, keys_file, limiter_uri=limiter), listener)
+        _say_if_new(log)
+        server = make_server(
+            make_app(log, keys_file, DEFAULT_PATH, limiter, rate, _MAX_WAITERS), listener
+        )
         address = f"[{host}]" if ":" in host else host
 
         def run() -> None:
@@ -95,6 +118,20 @@ def serve(store: str, keys_file: Path, host: str, port: int, limiter: str, **opt
 def add_key(name: str, keys_file: Path, project: tuple[str, ...], write: bool) -> None:
     """Make a key and print it, once. A running server takes it up at once."""
     click.echo(keys.add_key(keys_file, Grant(name, project or None, write)))
+
+
+@changes.command("list-keys")
+@_keys
+def list_keys(keys_file: Path) -> None:
+    """List each key's name and what it may do. The keys themselves are kept nowhere."""
+    grants = keys.list_keys(keys_file)
+    width = max((wcswidth(printable(grant.name)) for grant in grants), default=0)
+    for grant in grants:
+        projects = "all projects"
+        if grant.projects is not None:
+            projects = ", ".join(map(quoted, sorted(grant.projects))) or "no project"
+        rights = "read, write" if grant.write else "read"
+        click.echo(f"{ljust(printable(grant.name), width)}  {rights:11}  {projects}")
 
 
 @changes.command("remove-key")
@@ -121,7 +158,28 @@ def record(
     """
     data = parse_fields(fields, float)
     with _open(store, options) as log:
-        click.echo(log.record(change_type, task, data).to_json())
+        try:
+            change = log.record(change_type, task, data)
+        except InputError as error:
+            raise InputError(f"{error} {_newness(log)}".rstrip()) from error
+        _say_if_new(log)
+        click.echo(change.to_json())
+
+
+@changes.command()
+@_store
+@click.option("--keep", required=True, metavar="AGE", help="How much to keep, such as 30d, or 0.")
+@takes(*flags.CONNECTION)
+def trim(store: str, keep: str, **options: Any) -> None:
+    """Drop older changes. Every task stays.
+
+    Upgrade every server and watcher of this log from 0.1.0 first.
+    """
+    until = cutoff(keep, now := now_micros(), "--keep")
+    with _open(store, options, create=False) as log:
+        dropped = log._store.trim(until)
+    when = f"before {format_time(until, 'seconds')}" if until < now else "up to now"
+    click.echo(f"Dropped {dropped:,} change{'s' * (dropped != 1)} from {when}. Every task is kept.")
 
 
 @changes.command()
@@ -129,19 +187,19 @@ def record(
 @click.option("--since", metavar="TIME", help="Start after this ISO 8601 time, not with the board.")
 @click.option("--status", help="Only tasks with this status.")
 @click.option("--project", help="Only tasks in this project.")
-@click.option(
-    "--dialect", type=click.Choice(list(DIALECTS), case_sensitive=False), default="dynapoll"
-)
+@click.option("--dialect", type=click.Choice(DIALECTS, case_sensitive=False), default="dynapoll")
 @takes(flags.JSON, *flags.ENDING, *flags.PACE)
 def watch(url: str, since: str | None, dialect: str, **options: Any) -> int:
     """Follow a feed, with the key in DYNAPOLL_API_KEY.
 
-    It polls every 30 s, slowing to 300 s while nothing changes.
+    The server is asked to hold each request until something changes. With --interval, or if it
+    doesn't, it is polled every 30 s, slowing to 300 s while nothing changes.
     """
     console = Console(sys.stdout, sys.stderr, json=options["json"])
     if not (key := os.environ.get("DYNAPOLL_API_KEY", "").strip()):
         raise click.UsageError("Set DYNAPOLL_API_KEY to a key of this feed.")
-    feed = Feed(url, key, Filter(options["status"], options["project"]), dialect)
+    wait = _WAIT if options["interval"] is None else None
+    feed = Feed(url, key, Filter(options["status"], options["project"]), dialect, wait)
     config = feed_config(flags.settings_from(options) | {"stop_on_permanent_error": True})
     loop = LoopOptions(
         timeout=flags.timeout_from(options),
@@ -158,12 +216,24 @@ def watch(url: str, since: str | None, dialect: str, **options: Any) -> int:
             console.text(change.to_json())
 
     if console.for_people and not options["no_follow"]:
-        console.note(f"Watching {printable(feed.url)}, every {config.interval:g} s or slower…")
-    source = feed.source(since)
+        how = "" if wait else f", every {config.interval:g} s or slower"
+        console.note(f"Watching {printable(feed.url)}{how}…")
+    source = feed.source(since, config)
     kept = checkpoint_for(options["checkpoint"], source, config, of_table=False)
     caught = drain(Follower(feed.url, source, Pace.of(config), kept, loop), show)
     return exits.INTERRUPTED if caught == signal.SIGINT else exits.OK
 
 
-def _open(store: str, options: dict[str, Any]) -> ChangeLog:
-    return open_change_log(store, **flags.settings_from(options))
+def _open(store: str, options: dict[str, Any], *, create: bool = True) -> ChangeLog:
+    return ChangeLog(open_store(store, flags.settings_from(options), create=create))
+
+
+def _newness(log: ChangeLog) -> str:
+    """A log that wasn't there may mean the wrong folder or region."""
+    made = log._store.made
+    return "" if made is None else f"Made a new change log: {printable(made, 1000)}"
+
+
+def _say_if_new(log: ChangeLog) -> None:
+    if note := _newness(log):
+        click.echo(note, err=True)

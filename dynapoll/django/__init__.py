@@ -5,6 +5,7 @@ from dynapoll._extras import require
 require("django", "dynapoll.django")
 
 from dynapoll.django.command import PollingCommand, TableCommand  # noqa: E402
+from dynapoll.django.feed import changes_view  # noqa: E402
 from dynapoll.django.store import DatabaseCheckpoint  # noqa: E402
 
-__all__ = ["DatabaseCheckpoint", "PollingCommand", "TableCommand"]
+__all__ = ["DatabaseCheckpoint", "PollingCommand", "TableCommand", "changes_view"]

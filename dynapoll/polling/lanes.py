@@ -10,7 +10,7 @@ import attrs
 
 from dynapoll._backoff import doubled, jittered
 from dynapoll.config.parts import Pace
-from dynapoll.polling.source import Read
+from dynapoll.polling.source import CaughtUp, Read
 
 # Reads that are in flight, or whose replies await their turn. It bounds threads and memory alike.
 MOST_READS = 16
@@ -95,15 +95,16 @@ class Lanes:
     def wait(self, lane: Lane, until: float | None) -> None:
         lane.awaits, lane.due = _Awaits.OTHER_LANES, inf if until is None else until
 
-    def rest(self, lane: Lane, now: float, work_due: float | None, latest: float) -> None:
+    def rest(self, lane: Lane, now: float, step: CaughtUp, latest: float) -> None:
         """Wait an interval. It doubles while quiet, but not past other work that falls due."""
         pace = self._pace
         lane.quiet_polls = 0 if lane.news else lane.quiet_polls + 1
         lane.news = lane.counted = False
         wait = doubled(pace.interval, lane.quiet_polls, pace.max_interval or pace.interval)
-        if work_due is not None:
-            wait = max(pace.interval, min(wait, work_due - now))
-        lane.awaits, lane.due = _Awaits.INTERVAL, min(now + jittered(wait, pace.jitter), latest)
+        if step.due is not None:
+            wait = max(pace.interval, min(wait, step.due - now))
+        due = now + jittered(wait, pace.jitter) if step.again is None else step.again
+        lane.awaits, lane.due = _Awaits.INTERVAL, min(due, latest)
 
     def back_off(self, lane: Lane, now: float, retry_after: float | None) -> float:
         """Returns the wait."""

@@ -296,8 +296,8 @@ class Machine(Generic[E]):
         match step:
             case Read():
                 self.lanes.read(lane, step)
-            case CaughtUp(due):
-                self._rest(lane, due, now)
+            case CaughtUp():
+                self._rest(lane, step, now)
             case Wait(until, hurry):
                 if hurry:
                     self.lanes.hurry(through_backoff=False)
@@ -319,10 +319,10 @@ class Machine(Generic[E]):
                     return Report(cause)
         return None
 
-    def _rest(self, lane: Lane, due: float | None, now: float) -> None:
+    def _rest(self, lane: Lane, step: CaughtUp, now: float) -> None:
         assert self._last_news is not None
         idle_at = self._last_news + (self._pace.idle_timeout or inf)
-        self.lanes.rest(lane, now, due, latest=idle_at if idle_at > now else inf)
+        self.lanes.rest(lane, now, step, latest=idle_at if idle_at > now else inf)
         # Judged only after a poll that worked: an outage isn't idleness.
         if idle_at <= now and not (self._is_idle or self.lanes.any_failing()):
             self._is_idle = True

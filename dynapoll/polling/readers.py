@@ -36,6 +36,8 @@ class Readers:
     def dismiss(self) -> None:
         """Each ends at once or, if it is in a request, after that. Nobody waits for them."""
         self._dismissed = True
+        for send in self.in_flight.copy():
+            send.read.cancel()
         for _ in range(self._threads):
             self._jobs.put(None)
 

@@ -44,13 +44,15 @@ class Read:
     """Call ``request`` on a reader thread, and give its reply to ``accept``.
 
     If it raises, ``failed`` hears of it and gives the error to report; the lane backs off, and is
-    asked again. ``is_poll`` says whether it counts in ``Stats.polls``.
+    asked again. ``is_poll`` says whether it counts in ``Stats.polls``. ``cancel`` is called if
+    the run ends meanwhile, and must not block.
     """
 
     request: Callable[[], Any]
     accept: Callable[[Any], None]
     failed: Callable[[SourceError], SourceError] = lambda error: error
     is_poll: bool = True
+    cancel: Callable[[], None] = lambda: None
 
 
 @attrs.frozen
@@ -62,9 +64,13 @@ class Page(Generic[E]):
 
 @attrs.frozen
 class CaughtUp:
-    """This poll is over: ask again in an interval. One that has grown is cut short for ``due``."""
+    """This poll is over: ask again in an interval, or at ``again``.
+
+    An interval that has grown is cut short for ``due``.
+    """
 
     due: float | None = None
+    again: float | None = None
 
 
 @attrs.frozen

@@ -22,6 +22,11 @@ def location_for(request, store):
     return f"dynamodb://log-{uuid.uuid4().hex}"
 
 
+@pytest.fixture(params=["sqlite", "moto", "dynalite"])
+def location(request):
+    return location_for(request, request.param)
+
+
 @pytest.fixture
 def log(stack):
     return stack.enter_context(open_change_log("changes.db"))

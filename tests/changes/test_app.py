@@ -4,11 +4,13 @@ import http.client
 import json
 import os
 import sys
+import tracemalloc
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
 from freezegun import freeze_time
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.test import Client
 
 from dynapoll import ConfigError
@@ -176,6 +178,11 @@ def test_since_works_as_people_type_it(feed, log, typed):
         ("limit=1001", "limit"),
         ("limit=ten", "limit"),
         ("include=all", "include"),
+        ("wait=61", "wait"),
+        ("wait=-1", "wait"),
+        ("wait=nan", "wait"),
+        ("wait=long", "wait"),
+        ("exact=maybe", "exact"),
         ("status=a&status=b", "status"),
     ],
 )
@@ -280,3 +287,47 @@ def test_a_bad_limiter_is_refused_without_its_password(log, grants):
     with pytest.raises(ConfigError, match="redis://HOST") as caught:
         create_app(log, grants.get, limiter_uri="reddis://:s3cret@127.0.0.1:1")
     assert "s3cret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("mount", "path"),
+    [("/api/changes", "/api/changes"), ("/api", "/api/changes"), ("/v1", "/v1/api/changes")],
+)
+def test_it_works_where_another_app_mounts_it(log, grants, mount, path):
+    client = Client(DispatcherMiddleware(None, {mount: create_app(log, grants.get)}))
+    found = [client.get(path + end, headers={"X-API-Key": "admin"}) for end in ("", "/", "/health")]
+    assert [response.status_code for response in found] == [200] * 3
+    assert client.get(f"{path}/x").json["error"]["message"].endswith(f"The feed is at {path}.")
+
+
+def test_health_needs_no_key_and_tells_only_whether_the_store_can_be_read(log, grants):
+    client = Client(create_app(log, grants.get))
+    assert client.get("/api/changes/health").json == {"status": "ok"}
+    assert client.post("/api/changes/health").status_code == 405
+    os.rename("changes.db", "away.db")
+    eventually(lambda: client.get("/api/changes/health").status_code == 503)
+    assert "changes.db" not in client.get("/api/changes/health").text
+
+
+def test_the_quota_can_be_set(log, grants):
+    client = Client(create_app(log, grants.get, rate=2))
+    asked = (client.get("/api/changes", headers={"X-API-Key": "admin"}) for _ in range(3))
+    assert [response.status_code for response in asked] == [200, 200, 429]
+
+
+@pytest.mark.parametrize("option", [{"rate": 0}, {"rate": "many"}, {"max_waiters": -1}])
+def test_a_bad_option_is_refused_by_name(log, grants, option):
+    with pytest.raises(ConfigError, match=next(iter(option))):
+        create_app(log, grants.get, **option)
+
+
+def test_a_large_board_is_whole_and_is_never_in_memory(log, grants):
+    for number in range(200):
+        log.record("task.created", str(number), {"bulk": "é" * 30_000})
+    client = Client(create_app(log, grants.get))
+    tracemalloc.start()
+    with client.get("/api/changes", headers={"X-API-Key": "admin"}) as response:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 4_000_000 < 12_000_000 < len(response.data) == response.content_length
+        assert {c["taskId"]: c["data"] for c in response.json["changes"]} == log.tasks()

@@ -3,6 +3,7 @@ from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
 
 import pytest
+from freezegun import freeze_time
 
 from dynapoll import CheckpointError, ConfigError, StopReason
 from dynapoll.changes import ChangesPoller, Grant
@@ -101,6 +102,8 @@ def test_a_checkpoint_resumes_a_board_half_delivered(feed, log, make_poller):
 
 def test_checkpoint_version_1_opens(feed, log, make_poller, clock):
     view, store = feed.get().json()["view"], MemoryStore()
+    with freeze_time("2020-01-01"):
+        log.record("task.created", "a")
     store.save(
         f'{{"format":"dynapoll-checkpoint","version":1,"of":{{"feed":"{feed.url}/api/changes",'
         '"dialect":"dynapoll","status filter":null,"project filter":null},"state":{"cursor":'

@@ -20,11 +20,6 @@ from tests.support.servers import process
 START = "1970-01-01T00:00:00Z"
 
 
-@pytest.fixture(params=["sqlite", "moto", "dynalite"])
-def location(request):
-    return location_for(request, request.param)
-
-
 @pytest.fixture
 def log(location, stack):
     return stack.enter_context(open_change_log(location))
@@ -189,7 +184,7 @@ def test_sqlite_version_1_opens():
 @pytest.mark.parametrize(
     ("spoil", "why"),
     [
-        ("PRAGMA user_version = 2", "newer dynapoll"),
+        ("PRAGMA user_version = 3", "newer dynapoll"),
         ("PRAGMA application_id = 7", "another program"),
     ],
 )

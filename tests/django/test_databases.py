@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 
@@ -19,8 +20,13 @@ def cluster():
         yield cluster
 
 
-@pytest.mark.parametrize("database", ["sqlite", "postgres"])
-@pytest.mark.parametrize("suite", sorted(p.name for p in ROOT.glob("tests/django/inside_*.py")))
+@pytest.mark.parametrize(
+    ("suite", "database"),
+    [
+        *product(["inside_commands.py", "inside_contract.py"], ["sqlite", "postgres"]),
+        ("inside_feed.py", "sqlite"),
+    ],
+)
 def test_inside_a_project(suite, database, request):
     cluster = request.getfixturevalue("cluster") if database == "postgres" else None
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", ROOT / "tests/django" / suite]

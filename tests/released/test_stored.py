@@ -41,7 +41,7 @@ def dynamodb_log(dynapoll_table, stack):
     return stack.enter_context(open_change_log("dynamodb://changes"))
 
 
-def read_feed(app, key=ADMIN, since=None, checkpoint=None, **options):
+def read_feed(app, key=ADMIN, since=None, checkpoint=None, errors=(), **options):
     """All that a watcher is given, and its board."""
     with record.serving(app) as url, ChangesPoller(url, key, **options) as poller:
         if checkpoint:
@@ -49,7 +49,8 @@ def read_feed(app, key=ADMIN, since=None, checkpoint=None, **options):
             path.write_text(re.sub(r"http://127\.0\.0\.1:\d+", url, path.read_text()))
         recorder = EventRecorder(poller)
         poller.start_polling(since, checkpoint)
-        assert (poller.finish(10), recorder.errors) == (StopReason.FINISHED, [])
+        assert poller.finish(10) is StopReason.FINISHED
+        assert [error.code for error in recorder.errors] == list(errors)
         return recorder.events, dict(poller.tasks)
 
 
@@ -102,6 +103,15 @@ def test_a_keys_file_grants_what_it_granted(sqlite_log):
             for key in ("dpk_unknown", GARDENER, ADMIN)
         ]
     assert [response.status for response in responses] == [401, 403, 201]
+
+
+@pytest.mark.parametrize("store", ["sqlite_log", "dynamodb_log"])
+def test_a_change_log_can_be_trimmed_and_a_watchers_checkpoint_heals(request, store):
+    log = request.getfixturevalue(store)
+    assert (log.trim(0), log.tasks()) == (len(STORY), {"roof": ROOF, "pond": POND})
+    _, board = read_feed(create_app(log), checkpoint="feed-native.json", errors=["Gap"])
+    assert board == log.tasks()
+    assert log.record("task.restored", "gate").task["project"] == "garden"
 
 
 @pytest.mark.parametrize("store", ["sqlite_log", "dynamodb_log"])

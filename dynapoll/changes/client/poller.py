@@ -1,7 +1,7 @@
 """The client of a changes feed."""
 
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 import attrs
@@ -9,21 +9,22 @@ import attrs
 from dynapoll._text import quoted
 from dynapoll._times import to_micros
 from dynapoll.changes.board import Filter
+from dynapoll.changes.client.long_poll import LongPoll
 from dynapoll.changes.client.native import NativeSource
 from dynapoll.changes.client.source import FeedSource, Tasks
 from dynapoll.changes.client.transport import Transport, check_key, feed_url
 from dynapoll.changes.client.veritas import VeritasSource
 from dynapoll.changes.model import Change
-from dynapoll.changes.params import parse_since
+from dynapoll.changes.params import parse_since, parse_wait
 from dynapoll.checkpoints.targets import CheckpointTarget, checkpoint_for
 from dynapoll.config import Config
 from dynapoll.config.parts import Pace
 from dynapoll.config.settings import parse
-from dynapoll.errors import ConfigError
+from dynapoll.errors import ConfigError, InputError
 from dynapoll.polling.clock import Clock
 from dynapoll.polling.poller import Poller
 
-DIALECTS: dict[str, type[FeedSource]] = {"dynapoll": NativeSource, "veritas": VeritasSource}
+DIALECTS = (NativeSource.dialect, VeritasSource.dialect)
 
 _INTERVAL, _MAX_INTERVAL = 30.0, 300.0
 _SETTINGS = (*attrs.fields_dict(Pace), "lease")
@@ -33,7 +34,13 @@ class Feed:
     """A feed's address, key and filter, checked. It makes the source for each run."""
 
     def __init__(
-        self, url: str, api_key: str | None, filter: Filter, dialect: str, path: str | None = None
+        self,
+        url: str,
+        api_key: str | None,
+        filter: Filter,
+        dialect: str,
+        wait: object,
+        path: str | None = None,
     ) -> None:
         self.url = feed_url(url, path)
         self._key = check_key(api_key)
@@ -43,17 +50,25 @@ class Feed:
         self._filter = Filter(
             *(v if v and v.strip() else None for v in (filter.status, filter.project))
         )
-        if (source := DIALECTS.get(str(dialect).lower())) is None:
+        self._dialect = str(dialect).lower()
+        if self._dialect not in DIALECTS:
             raise ConfigError(f"dialect must be 'dynapoll' or 'veritas', not {quoted(dialect)}.")
-        self._source = source
+        try:
+            self._wait = 0 if wait is None else parse_wait(wait)
+        except InputError as error:
+            raise ConfigError(str(error)) from None
 
-    def source(self, since: str | datetime | None) -> FeedSource:
+    def source(self, since: str | datetime | None, config: Config) -> FeedSource:
         start: int | None
         if isinstance(since, datetime):
             start = max(to_micros(since), 0)
         else:
             start = None if since is None else parse_since(str(since))
-        return self._source(Transport(self.url, self._key), self._filter, start)
+        transport = Transport(self.url, self._key)
+        if self._dialect == VeritasSource.dialect:  # That server doesn't wait.
+            return VeritasSource(transport, self._filter, start)
+        long_poll = LongPoll(self._wait, config.idle_timeout) if self._wait else None
+        return NativeSource(transport, self._filter, start, long_poll)
 
 
 def feed_config(settings: Mapping[str, Any]) -> Config:
@@ -68,7 +83,11 @@ def feed_config(settings: Mapping[str, Any]) -> Config:
 
 
 class ChangesPoller(Poller[Change]):
-    """Polls ``GET /api/changes`` under ``url``, and keeps the board in ``tasks``."""
+    """Polls ``GET /api/changes`` under ``url``, and keeps the board in ``tasks``.
+
+    With ``wait``, the server is asked to hold each request for up to that many seconds, until
+    something changes.
+    """
 
     def __init__(
         self,
@@ -79,11 +98,12 @@ class ChangesPoller(Poller[Change]):
         project: str | None = None,
         dialect: str = "dynapoll",
         path: str | None = None,
+        wait: float | str | timedelta | None = None,
         clock: Clock | None = None,
         **settings: Any,
     ) -> None:
         super().__init__(clock)
-        self._feed = Feed(url, api_key, Filter(status, project), dialect, path)
+        self._feed = Feed(url, api_key, Filter(status, project), dialect, wait, path)
         self._config = feed_config(settings)
 
     def start_polling(
@@ -95,7 +115,7 @@ class ChangesPoller(Poller[Change]):
         that has been saved wins over ``since``.
         """
         with self._starting() as start:
-            source = self._feed.source(since)
+            source = self._feed.source(since, self._config)
             kept = checkpoint_for(checkpoint, source, self._config, of_table=False)
             self._launch(start, self._feed.url, source, Pace.of(self._config), kept)
 

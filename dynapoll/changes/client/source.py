@@ -20,7 +20,7 @@ from dynapoll._times import parse_time
 from dynapoll.changes.board import Filter
 from dynapoll.changes.client.transport import Transport
 from dynapoll.changes.model import Change
-from dynapoll.polling.source import CaughtUp, End, Page, Read, StopReason
+from dynapoll.polling.source import CaughtUp, End, Page, Read, SourceStep, StopReason
 
 # A large board is saved in parts. Each save compares all of it, so there are only so many.
 _PAGE = 1000
@@ -98,7 +98,7 @@ class FeedSource(abc.ABC):
     def tasks(self) -> Tasks:
         return Tasks(self._tasks)
 
-    def next_step(self, lane: str, now: float) -> Read | Page[Change] | CaughtUp | End:
+    def next_step(self, lane: str, now: float) -> SourceStep[Change]:
         if self._pending or self._unsaved:
             self._unsaved = False
             size = max(_PAGE, len(self._tasks) // _MOST_PARTS)

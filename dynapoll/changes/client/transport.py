@@ -12,8 +12,9 @@ from urllib.parse import urlencode, urlsplit
 import attrs
 
 from dynapoll import _deadline
+from dynapoll._monotonic import real_monotonic
 from dynapoll._text import printable
-from dynapoll.changes.model import DEFAULT_PATH
+from dynapoll.changes.model import DEFAULT_PATH, HELD_HEADER, RATE_HEADER
 from dynapoll.config import values
 from dynapoll.errors import ConfigError, SourceError
 
@@ -37,6 +38,9 @@ class Reply:
 
     body: Any
     tag: str | None
+    # Of a long poll: whether the server held it, and the quota that it named.
+    was_held: bool = False
+    rate: int | None = None
 
 
 def feed_url(url: str, path: str | None) -> str:
@@ -65,25 +69,31 @@ class Transport:
     def __init__(self, url: str, api_key: str | None) -> None:
         import urllib3
 
-        timeout = urllib3.Timeout(connect=_CONNECT_TIMEOUT, read=_READ_TIMEOUT)
         self.url = url
         self._key = api_key
         self._target = urlsplit(url).path or "/"
-        self._pool = _deadline.enforce_on(
-            urllib3.connection_from_url(url, timeout=timeout, retries=False)
-        )
+        self._pool = _deadline.enforce_on(urllib3.connection_from_url(url, retries=False))
 
-    def get(self, query: Mapping[str, str | None], tag: str | None = None) -> Reply:
+    def get(
+        self,
+        query: Mapping[str, str | None],
+        tag: str | None = None,
+        wait: float | None = None,
+        cancel: _deadline.Cancel | None = None,
+    ) -> Reply:
         import urllib3
 
+        query = {**query, "wait": f"{wait:.3f}".rstrip("0").rstrip(".") if wait else None}
+        wait, started = wait or 0, real_monotonic()
         headers = {"Accept": "application/json", "X-API-Key": self._key, "If-None-Match": tag}
         fields = urlencode({name: value for name, value in query.items() if value is not None})
         try:
-            with _deadline.within(_deadline.SECONDS):
+            with _deadline.within(_deadline.SECONDS + wait, cancel):
                 response = self._pool.urlopen(
                     "GET",
                     self._target + (fields and f"?{fields}"),
                     headers={name: value for name, value in headers.items() if value},
+                    timeout=urllib3.Timeout(connect=_CONNECT_TIMEOUT, read=_READ_TIMEOUT + wait),
                     redirect=False,  # The key is for this host alone.
                     assert_same_host=False,
                 )
@@ -97,8 +107,12 @@ class Transport:
                 raise SourceError(message, code=UNREACHABLE) from cause
             message = f"The request to {self.url} broke off: {self._told(cause)}."
             raise SourceError(message, code=type(cause).__name__) from cause
+        # By the time too, since a proxy may drop the header.
+        was_held = HELD_HEADER in response.headers or real_monotonic() - started > 0.9 * wait
+        quota = re.fullmatch("[0-9]{1,9}", response.headers.get(RATE_HEADER, ""))
+        rate = int(quota[0]) if quota else None
         if response.status == 304 and tag:
-            return Reply(None, tag)
+            return Reply(None, tag, was_held, rate)
         if response.status != 200:
             raise self._refusal(response)
         try:
@@ -108,7 +122,7 @@ class Transport:
         if not isinstance(body, dict):
             raise self.bad_reply("it isn't a JSON object")
         new_tag = response.headers.get("ETag", "").strip()
-        return Reply(body, new_tag if _HEADER_VALUE.fullmatch(new_tag) else None)
+        return Reply(body, new_tag if _HEADER_VALUE.fullmatch(new_tag) else None, was_held, rate)
 
     def bad_reply(self, why: str) -> SourceError:
         return SourceError(

@@ -1,0 +1,10 @@
+"""The change log in a DynamoDB table, shared by any number of replicas.
+
+Each change is one item, numbered from 1 with no gaps. A writer reads the head, then the task, and
+puts the next number only if it is still free. So no transaction is needed, and a reader who sees
+an item also sees all before it.
+
+A trim marks each task's last item as ``kept``, then moves the *trim mark*, and only then deletes.
+That frees numbers, and a writer that stalled through all of it can put a *stray* item in one. So
+up to the mark only kept items count, and a writer looks at the mark after its put.
+"""
