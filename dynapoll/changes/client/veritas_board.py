@@ -1,0 +1,283 @@
+"""A copy of a Veritas Kanban board, and the changes that bring it up to date. Pure.
+
+- A task's fields come from its snapshot, and a change is how that differs from our copy. So a
+  snapshot that comes again says nothing, and nor does a record of what a snapshot has shown.
+- Records supply what snapshots can't: comments, why a task came or went, and the last status of
+  a task that is gone.
+- A task is in at most one of ``shown``, ``others`` and ``absent``.
+"""
+
+import json
+from itertools import islice
+from typing import Any
+
+import attrs
+
+from dynapoll._times import parse_time
+from dynapoll.changes.board import Filter, Place
+from dynapoll.changes.client.veritas_answer import (
+    ARRIVALS,
+    DEPARTURES,
+    HIDDEN,
+    PROMOTED,
+    SPRINT_ARCHIVED,
+    STATUS_CHANGED,
+    Answer,
+    Record,
+    Snapshot,
+    present,
+    time_of,
+)
+from dynapoll.changes.model import (
+    ARCHIVED,
+    ASSIGNED,
+    COMPLETED,
+    CREATED,
+    DELETED,
+    RESTORED,
+    UPDATED,
+    Change,
+)
+
+Fields = dict[str, Any]
+
+# Every checkpoint holds them, at about 100 bytes each.
+_MOST_ABSENT = 1000
+# These move with any write, or when the server reads a task's file again.
+_BOOKKEEPING = {"updated", "updatedBy", "createdBy", "revision"}
+_EMPTY: tuple[object, ...] = (None, [])
+_RETURNS_AS = {ARCHIVED: RESTORED, DELETED: RESTORED, HIDDEN: UPDATED}
+
+
+@attrs.frozen
+class Absent:
+    """A task that isn't on our copy of the board."""
+
+    kind: str  # How it left; or, if a record says that it has come, the type of change we owe.
+    time: int
+    fields: Fields  # Little more than filters need.
+
+
+@attrs.frozen
+class Board:
+    """Its members are never changed once others can see them. Tasks are JSON text."""
+
+    shown: dict[str, str] = attrs.Factory(dict)
+    others: dict[str, str] = attrs.Factory(dict)  # Outside the filter.
+    absent: dict[str, Absent] = attrs.Factory(dict)  # Oldest first.
+
+
+def begin(answer: Answer, filter: Filter, since: int | None) -> tuple[Board, list[Change]]:
+    """The first, whole answer: every task as created, or else what happened after ``since``."""
+    past = [record for record in answer.records if since is None or record.time <= since]
+    history = _Update(Board(), Answer(False, answer.until, {}, past), filter, None)
+    history.run()  # To learn of the tasks that have left.
+    if since is not None:
+        later = attrs.evolve(answer, records=answer.records[len(past) :])
+        history.rewind(later, since)
+        return advance(history.board, later, filter, since)
+    for task in answer.snapshots.values():
+        history.put(task.task_id, task.fields)
+    tasks = map(answer.snapshots.__getitem__, history.board.shown)
+    changes = [Change(CREATED, t.task_id, t.timestamp, t.fields, t.fields) for t in tasks]
+    return _trimmed(history.board), changes
+
+
+def advance(
+    board: Board, answer: Answer, filter: Filter, since: int | None
+) -> tuple[Board, list[Change]]:
+    """The board after an answer whose records are all new, and the changes later than ``since``."""
+    update = _Update(board, answer, filter, since)
+    update.run()
+    return _trimmed(update.board), update.changes
+
+
+def _trimmed(board: Board) -> Board:
+    excess = max(len(board.absent) - _MOST_ABSENT, 0)
+    return attrs.evolve(board, absent=dict(islice(board.absent.items(), excess, None)))
+
+
+def _differences(before: Fields, after: Fields) -> Fields:
+    """The fields that changed, with ``None`` for one that was removed."""
+    changed = {}
+    for name in before | after:
+        old, new = before.get(name), after.get(name)
+        if name == "comments" and isinstance(new, list) and isinstance(old, list | None):
+            new = new[: len(old or [])]  # Those that were added have records of their own.
+        # Reading a task's file again can also fill in an empty list.
+        if old != new and name not in _BOOKKEEPING and not (old in _EMPTY and new in _EMPTY):
+            changed[name] = after.get(name)
+    return changed
+
+
+class _Update:
+    """Takes one answer into a copy of a board, in order of time."""
+
+    def __init__(self, board: Board, answer: Answer, filter: Filter, since: int | None) -> None:
+        self.board = Board(board.shown.copy(), board.others.copy(), board.absent.copy())
+        self.changes: list[Change] = []
+        self._answer, self._filter, self._since = answer, filter, since
+        self._records: dict[str, list[Record]] = {}
+        for record in answer.records:
+            self._records.setdefault(record.task_id, []).append(record)
+        self._leaves_at = {r.task_id: r.time for r in answer.records if r.kind in DEPARTURES}
+
+    def run(self) -> None:
+        answer, absent = self._answer, self.board.absent
+        # A snapshot waits for the record that says how its task came.
+        arrives_at = {r.task_id: r.time for r in answer.records if r.kind in ARRIVALS}
+        steps: list[tuple[int, Record | Snapshot]] = [(r.time, r) for r in answer.records]
+        steps += [(max(s.time, arrives_at.get(s.task_id, 0)), s) for s in answer.snapshots.values()]
+        for _, step in sorted(steps, key=lambda step: step[0]):
+            if isinstance(step, Record):
+                self._take_record(step)
+            elif not self._has_left_since(step.task_id, step.time):
+                self._take_fields(step.task_id, step.fields, step.timestamp)
+        if answer.whole:  # It has the last word on what is there.
+            for task_id in [*self.board.shown, *self.board.others]:
+                if task_id not in answer.snapshots:
+                    self._leave(task_id, HIDDEN, time_of(self._fields(task_id)), answer.until, {})
+            for task_id in [task_id for task_id in absent if task_id in answer.snapshots]:
+                self._take_fields(task_id, answer.snapshots[task_id].fields, answer.until)
+
+    def rewind(self, later: Answer, since: int) -> None:
+        """Put on the board what can be told of how it stood at ``since``, from what came later."""
+        moves = {r.task_id: r.kind for r in later.records[::-1] if r.kind in ARRIVALS | DEPARTURES}
+        statuses = {
+            # A bulk update gives the new status as the old, and an agent's run gives neither.
+            r.task_id: None if r.data.get("from") == r.data.get("status") else r.data.get("from")
+            for r in later.records[::-1]
+            if r.kind in (STATUS_CHANGED, "agent_completed")
+        }
+        for task_id, move in moves.items():
+            if move in DEPARTURES and not self._has_left_since(task_id, 0):
+                self.put(task_id, self._fields(task_id))
+        for task_id, task in later.snapshots.items():
+            if task.time <= since and moves.get(task_id) in (None, CREATED):
+                self.put(task_id, task.fields)
+            elif moves.get(task_id) not in ARRIVALS and time_of(task.fields, "created") <= since:
+                fields = {name: task.fields.get(name) for name in ("status", "project", "agent")}
+                self.put(task_id, fields | {"status": statuses.get(task_id, fields["status"])})
+
+    def put(self, task_id: str, fields: Fields) -> None:
+        shown = self._filter.matches(Place.of(fields))
+        (self.board.others if shown else self.board.shown).pop(task_id, None)
+        (self.board.shown if shown else self.board.others)[task_id] = json.dumps(fields)
+        self.board.absent.pop(task_id, None)
+
+    def _take_record(self, record: Record) -> None:
+        task_id, kind = record.task_id, record.kind
+        if kind == SPRINT_ARCHIVED:
+            for member in [*self.board.shown, *self.board.others]:
+                if self._is_missing(member) and self._fields(member).get("sprint") == task_id:
+                    self._leave(member, ARCHIVED, record.time, record.timestamp, record.data)
+            return
+        if kind in ARRIVALS | DEPARTURES and self._has_left_since(task_id, record.time + 1):
+            return  # It became readable after the record of a later move.
+        if not self._is_on_board(task_id):
+            self._bring_in(record)
+        fields = self._fields(task_id)
+        if kind in DEPARTURES:
+            self._leave(task_id, kind, record.time, record.timestamp, record.data)
+        elif kind == STATUS_CHANGED:
+            leaves = self._is_missing(task_id) or self._leaves_at.get(task_id, 0) >= record.time
+            if leaves and self._is_on_board(task_id) and record.time > time_of(fields):
+                status = present({"status": record.data.get("status")})
+                self._take_fields(task_id, fields | status, record.timestamp)
+        elif kind not in ARRIVALS and kind != UPDATED and self._may_match(fields):
+            self._tell(Change(kind, task_id, record.timestamp, record.data, fields))
+
+    def _bring_in(self, record: Record) -> None:
+        """Tell of a task's arrival first. That waits for a snapshot, unless none will come."""
+        task_id, absent = record.task_id, self.board.absent
+        if record.kind in ARRIVALS and not (record.kind == CREATED and task_id in absent):
+            owed = record.kind
+            if owed == PROMOTED:
+                owed = UPDATED if task_id in absent else CREATED
+            self._set_aside(task_id, Absent(owed, record.time, self._fields(task_id) | record.data))
+        if self._has_left_since(task_id, 0):
+            return
+        if task_id in self._answer.snapshots:
+            if self._since is None or record.time > self._since:
+                self._take_fields(task_id, self._answer.snapshots[task_id].fields, record.timestamp)
+        elif task_id in absent and self._leaves_at.get(task_id, 0) >= record.time:
+            self._take_fields(task_id, absent[task_id].fields, record.timestamp)
+
+    def _take_fields(self, task_id: str, after: Fields, stamp: str) -> None:
+        """Without an ``id``, fields are the little that records say of a task."""
+        before, absent = self._fields(task_id), self.board.absent.get(task_id)
+        was_on_board, was_shown = self._is_on_board(task_id), task_id in self.board.shown
+        self.put(task_id, after)
+        if before == after and was_on_board:
+            return
+        if not (self._may_match(after) or (was_on_board and self._may_match(before))):
+            return
+        kind = UPDATED if was_on_board else CREATED
+        if absent is not None:
+            kind = _RETURNS_AS.get(absent.kind, absent.kind)
+        # A new task's agent and completion are news too, however soon they followed it.
+        changed = _differences({} if kind == CREATED else before, after)
+        is_edit = was_on_board or kind == CREATED
+        assigned = is_edit and bool(changed.get("agent"))
+        completed = is_edit and changed.get("status") == "done"
+        data = {name: value for name, value in changed.items() if name != "agent" or not assigned}
+        if not was_shown or "id" not in before:
+            data = after
+        records = self._records.get(task_id, [])
+        actor = next((r.actor for r in records if r.time >= parse_time(stamp)), None)
+
+        def tell(kind: str, data: Fields, **extras: object) -> None:
+            self._tell(Change(kind, task_id, stamp, data | present(extras), after))
+
+        if kind == RESTORED:
+            tell(kind, data, restoredBy=actor, restoredAt=stamp)
+        elif kind == CREATED:
+            tell(kind, data)
+            data, actor = {"status": "done"}, None
+        elif data and not completed:
+            tell(kind, data)
+        if assigned:
+            tell(ASSIGNED, {"agent": after["agent"]}, assignedBy=actor)
+        if completed:
+            tell(COMPLETED, data, completedBy=actor)
+
+    def _leave(self, task_id: str, kind: str, time: int, stamp: str, data: Fields) -> None:
+        fields, absent = self._fields(task_id), self.board.absent.get(task_id)
+        place = {name: fields.get(name) for name in ("status", "project")}
+        self._set_aside(task_id, Absent(kind, time, place if "id" in fields else fields))
+        if self._may_match(fields) and (absent is None or absent.kind != kind):
+            if kind == HIDDEN:
+                self._tell(Change(UPDATED, task_id, stamp, {}, hidden=True))
+            else:
+                self._tell(Change(kind, task_id, stamp, data, fields | data))
+
+    def _set_aside(self, task_id: str, absent: Absent) -> None:
+        for tasks in (self.board.shown, self.board.others, self.board.absent):
+            tasks.pop(task_id, None)
+        self.board.absent[task_id] = absent
+
+    def _tell(self, change: Change) -> None:
+        if self._since is None or parse_time(change.timestamp) > self._since:
+            self.changes.append(change)
+
+    def _fields(self, task_id: str) -> Fields:
+        if task_id in self.board.absent:
+            return self.board.absent[task_id].fields
+        text = self.board.shown.get(task_id) or self.board.others.get(task_id, "{}")
+        fields: Fields = json.loads(text)
+        return fields
+
+    def _may_match(self, fields: Fields) -> bool:
+        """Of a task that we have never seen whole, only what we know can rule a change out."""
+        assumed = {} if "id" in fields else attrs.asdict(self._filter)
+        return self._filter.matches(Place.of(assumed | fields))
+
+    def _is_on_board(self, task_id: str) -> bool:
+        return task_id in self.board.shown or task_id in self.board.others
+
+    def _is_missing(self, task_id: str) -> bool:
+        return self._answer.whole and task_id not in self._answer.snapshots
+
+    def _has_left_since(self, task_id: str, time: int) -> bool:
+        absent = self.board.absent.get(task_id)
+        return absent is not None and absent.kind in DEPARTURES and absent.time >= time
