@@ -203,6 +203,57 @@ def test_a_record_that_was_overtaken_undoes_nothing(veritas, watcher):
     assert watcher.hear() == []
 
 
+def test_a_snapshot_from_before_a_task_left_does_not_bring_it_back(veritas, watcher):
+    veritas.log("task_archived", "t")
+    assert (watcher.hear(), watcher.poller.tasks) == (on_t(ARCHIVED), {})
+
+
+def test_a_late_record_does_not_set_a_status_back(veritas, watcher):
+    veritas.move("t", "doing")
+    slow = veritas.activity.pop()
+    veritas.write("t", status="done")
+    assert watcher.hear() == on_t(COMPLETED)
+    veritas.activity.append(slow)
+    veritas.remove("t")
+    assert watcher.hear() == on_t(ARCHIVED)
+
+
+def test_a_late_record_does_not_create_a_task_again(veritas, watcher):
+    del veritas.board["t"]
+    veritas.archive_sprint("another")
+    assert watcher.hear() == on_t("hidden")
+    veritas.log("task_created", "t")
+    veritas.log("task_deleted", "t")
+    assert watcher.hear() == on_t(DELETED)
+
+
+def test_a_server_clock_that_is_set_back_repeats_nothing(veritas, watcher):
+    veritas.comment("t")
+    veritas.tick(5)
+    assert watcher.hear() == on_t(COMMENTED)
+    veritas.tick(-5)
+    assert watcher.hear() == []
+
+
+def test_edits_between_two_polls_add_up(veritas, watcher):
+    veritas.move("t", "doing")
+    veritas.edit("t", title="New")
+    assert [change.data for change in watcher.poll()] == [{"status": "doing", "title": "New"}]
+
+
+def test_a_task_that_left_long_ago_is_restored_by_its_record(veritas, watcher):
+    veritas.away["old"] = {"id": "old"}
+    veritas.restore("old")
+    assert watcher.hear() == [(RESTORED, "old")]
+
+
+def test_a_task_taken_out_of_a_sprint_is_not_archived_with_it(veritas, watcher):
+    veritas.edit("t", sprint="s2")
+    veritas.archive_sprint("s1")
+    veritas.edit("t", title="New")
+    assert watcher.hear() == on_t(UPDATED)
+
+
 def test_the_board_has_the_last_word_over_records(veritas, watch):
     veritas.create("t")
     since = veritas.tick()
@@ -264,6 +315,26 @@ def test_a_filter_sees_tasks_come_and_go(veritas, watch):
     assert [(c.type, c.data) for c in watcher.poll()] == [(UPDATED, {"status": "doing"})]
     veritas.remove("t")
     assert (watcher.hear(), watcher.poller.tasks) == ([], {})
+
+
+def test_a_filter_drops_what_is_known_not_to_match_and_nothing_else(veritas, watch):
+    veritas.create("t")
+    veritas.create("restored")
+    watcher = watch(status="todo", project="red")
+    veritas.remove("restored")
+    watcher.poll()
+    veritas.restore("restored")
+    veritas.activity.pop()
+    for project in ("red", "blue"):
+        veritas.create(project, project)
+        veritas.remove(project)
+    assert watcher.hear() == [(CREATED, "red"), (ARCHIVED, "red")]
+
+
+def test_a_checkpoint_moves_on_while_all_changes_are_outside_the_filter(veritas, watch):
+    watcher = watch(None, "position", project="red")
+    veritas.create("elsewhere", project="blue")
+    assert (watcher.hear(), "elsewhere" in Path("position").read_text()) == ([], True)
 
 
 def test_a_checkpoint_keeps_what_is_outside_the_filter_and_what_has_left(veritas, watch):

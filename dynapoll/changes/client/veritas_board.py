@@ -150,10 +150,10 @@ class _Update:
             if r.kind in (STATUS_CHANGED, "agent_completed")
         }
         for task_id, move in moves.items():
-            if move in DEPARTURES and not self._has_left_since(task_id, 0):
+            if move in DEPARTURES:
                 self.put(task_id, self._fields(task_id))
         for task_id, task in later.snapshots.items():
-            if task.time <= since and moves.get(task_id) in (None, CREATED):
+            if task.time <= since:
                 self.put(task_id, task.fields)
             elif moves.get(task_id) not in ARRIVALS and time_of(task.fields, "created") <= since:
                 fields = {name: task.fields.get(name) for name in ("status", "project", "agent")}
