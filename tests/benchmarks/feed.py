@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import logging
 import selectors
 import socket
 import sys
@@ -58,7 +57,6 @@ def hello(environ, start_response):
 
 
 def host(app):
-    logging.getLogger("waitress.queue").setLevel(logging.ERROR)
     server = make_server(app, listen("127.0.0.1", 0))
     threading.Thread(target=server.run, daemon=True).start()
     return server.effective_port

@@ -1,5 +1,4 @@
 import json
-import threading
 import uuid
 from pathlib import Path
 from urllib.parse import urlencode
@@ -60,17 +59,7 @@ def host(stack):
 
     def host(app):
         server = make_server(app, listen("127.0.0.1", 0))
-        thread = threading.Thread(target=server.run)
-        thread.start()
-
-        def close_all():
-            for channel in list(server.active_channels.values()):
-                channel.close()
-            server.close()
-
-        stack.callback(thread.join)
-        stack.callback(server.trigger.pull_trigger, close_all)
-        stack.callback(server.task_dispatcher.shutdown)
+        stack.enter_context(server.running())
         return Http(f"http://127.0.0.1:{server.effective_port}")
 
     return host

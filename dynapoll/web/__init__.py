@@ -1,0 +1,1 @@
+"""The HTTP server that our commands run WSGI apps on."""

@@ -1,0 +1,109 @@
+"""Where our responses differ from waitress's: HEAD, keep-alive, streams and refusals."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from waitress.channel import ClientDisconnected
+from waitress.parser import HTTPRequestParser
+from waitress.task import ErrorTask, WSGITask
+
+PARKED = "dynapoll.parked"
+
+
+def without_head_bodies(app: WSGIApplication) -> WSGIApplication:
+    """Close the body of a HEAD unread: it may be a large file, or a stream without an end."""
+
+    def respond(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        if environ["REQUEST_METHOD"] != "HEAD":
+            return app(environ, start_response)
+        started = False
+
+        def start(*arguments: Any, **named: Any) -> Any:
+            nonlocal started
+            started = True
+            return start_response(*arguments, **named)
+
+        body = app(environ, start)
+        try:
+            if not started:  # A generator starts its response when asked for a chunk.
+                next(iter(body), None)
+        finally:
+            if hasattr(body, "close"):
+                body.close()
+        return []
+
+    return respond
+
+
+class Request(HTTPRequestParser):
+    """A request that knows whether it is a HEAD, even if it can't be parsed."""
+
+    _opening = b""
+
+    def received(self, data: bytes) -> int:
+        if len(self._opening) < len(b"HEAD "):
+            self._opening = (self._opening + data).lstrip()[: len(b"HEAD ")]
+        return super().received(data)
+
+    @property
+    def is_head(self) -> bool:
+        return self._opening == b"HEAD "
+
+
+class Response(WSGITask):
+    """The app's answer to one request."""
+
+    channel: Any
+    request: Any
+    response_headers: list[tuple[str, str]]
+
+    def service(self) -> None:
+        with contextlib.ExitStack() as self._until_finished:
+            super().service()
+
+    def get_environment(self) -> WSGIEnvironment:
+        environ = super().get_environment()
+        environ[PARKED] = self.channel.parked
+        return environ
+
+    def write(self, data: bytes) -> None:
+        if self.request.is_head:
+            super().write(b"")
+            self.chunked_response = False  # Or waitress would send the chunk that ends a body.
+            return
+        if data and self.content_length is None:  # A stream, which may block between chunks.
+            if not self.wrote_header:
+                self._until_finished.enter_context(self.channel.parked())
+            elif self.channel.hung_up():  # waitress would notice only two chunks later.
+                raise ClientDisconnected
+        super().write(data)
+
+    def set_close_on_finish(self) -> None:
+        # waitress hangs up after any response without a Content-Length, even one with no body.
+        asked = self.request.headers.get("CONNECTION", "").lower()
+        keep_alive = asked != "close" if self.version == "1.1" else asked == "keep-alive"
+        if not keep_alive or (self.has_body and not self.request.is_head):
+            super().set_close_on_finish()
+        elif self.version == "1.0":
+            self.response_headers.append(("Connection", "Keep-Alive"))
+
+
+class Refusal(ErrorTask):
+    """waitress's own answer to a request that it can't read, or that the app raised on."""
+
+    channel: Any
+    request: Any
+
+    def execute(self) -> None:
+        error = self.request.error
+        # Not ``error.body``, which may quote a header, and so a key.
+        body = self.channel.server.error_body(error.code, error.reason)
+        self.status = f"{error.code} {error.reason}"
+        self.response_headers = [("Content-Type", "application/json")]
+        if error.code != 500:  # Nobody can tell where the next request would begin.
+            self.set_close_on_finish()
+        self.content_length = len(body)
+        # For a 500, ``self.request`` is a stand-in that has no method.
+        self.write(b"" if self.channel.requests[0].is_head else body)

@@ -1,0 +1,119 @@
+"""Long polls, streams, and stopping beside them."""
+
+import socket
+import struct
+import threading
+
+import pytest
+
+from dynapoll.web import server
+from dynapoll.web.capacity import THREADS
+from dynapoll.web.connection import Connection
+from tests.web.conftest import LARGE, until
+
+
+@pytest.fixture
+def no_checks(monkeypatch):
+    """Nothing may wait for the server's next look at its connections."""
+    monkeypatch.setattr(server, "CHECK_SECONDS", 1000)
+
+
+def test_parked_requests_hold_up_no_others_and_give_their_threads_back(shorten, site, app):
+    assert site.connect().ask("/hello").body() == b"hello"
+    before = threading.active_count()
+    clients = [site.connect().ask("/hold") for _ in range(2 * THREADS)]
+    until(lambda: len(app.held) == len(clients))
+    assert site.connect().ask("/hello").body() == b"hello"
+    app.let_go()
+    assert {client.body() for client in clients} == {b"hello"}
+    until(lambda: threading.active_count() == before)
+
+
+def test_the_loop_skips_a_parked_connection_and_then_takes_it_back(
+    no_checks, site, app, monkeypatch
+):
+    parked, other = site.connect().ask("/hold?file"), site.connect()
+    until(lambda: app.held)
+    other.ask("/hello").body()
+    visited, readable = set(), Connection.readable
+    monkeypatch.setattr(Connection, "readable", lambda it: visited.add(it.addr) or readable(it))
+    for _ in range(3):
+        other.ask("/hello").body()
+    assert visited == {other.socket.getsockname()}
+    app.let_go()
+    assert len(parked.body()) == LARGE
+    assert parked.ask("/hello").body() == b"hello"
+
+
+@pytest.mark.parametrize("reset", [False, True])
+def test_the_app_can_tell_that_a_parked_client_has_gone(site, app, reset):
+    client = site.connect().ask("/hold")
+    until(lambda: app.held)
+    [hung_up] = app.held
+    assert not hung_up()
+    if reset:
+        client.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    client.close()
+    until(hung_up)
+
+
+def test_looking_for_a_hang_up_leaves_the_next_request_whole(site, app):
+    client = site.connect().ask("/hold")
+    until(lambda: app.held)
+    client.send(b"GET /hello HTTP/1.1\r\nConnection: close\r\n\r\n")
+    assert not app.held[0]()
+    app.let_go()
+    assert client.rest().count(b"hello") == 2
+
+
+def test_streams_hold_up_no_others(no_checks, site):
+    streams = [site.connect().ask("/stream").response() for _ in range(2 * THREADS)]
+    assert {stream.read(1) for stream in streams} == {b"x"}
+    assert site.connect().ask("/hello").body() == b"hello"
+
+
+def test_a_large_chunk_arrives_while_its_stream_waits(no_checks, site):
+    assert len(site.connect().ask(f"/stream?{LARGE}").response().read(LARGE)) == LARGE
+
+
+def test_a_stream_is_closed_at_the_first_chunk_after_its_client_has_gone(site, app):
+    client = site.connect().ask("/stream")
+    with client.response() as response:
+        assert response.read(1) == b"x"
+    client.close()
+    app.chunks.release()
+    until(lambda: app.closed_streams)
+
+
+def test_stopping_refuses_new_clients_and_then_answers_the_held(no_checks, make_site, app):
+    def on_stop():
+        with pytest.raises(ConnectionRefusedError), socket.socket() as late:
+            late.connect(("127.0.0.1", int(site.server.effective_port)))
+        app.let_go()
+
+    site = make_site(on_stop=on_stop)
+    clients = [site.connect().ask("/hold") for _ in range(2 * THREADS)]
+    until(lambda: len(app.held) == len(clients))
+    site.stop()
+    assert {client.body() for client in clients} == {b"hello"}
+
+
+def test_stopping_does_not_wait_for_idle_connections(no_checks, site, monkeypatch):
+    monkeypatch.setattr(server, "STOP_SECONDS", 1000)
+    clients = [site.connect(), site.connect().send(b"GET /hel"), site.connect()]
+    assert clients[-1].ask("/hello").body() == b"hello"
+    stopping = threading.Thread(target=site.stop, daemon=True)
+    stopping.start()
+    assert {client.rest() for client in clients} == {b""}
+    until(lambda: not stopping.is_alive())
+
+
+def test_stopping_gives_up_on_a_stalled_client_and_a_stuck_app(make_site, app, monkeypatch):
+    monkeypatch.setattr(server, "STOP_SECONDS", 0.1)
+    site = make_site(on_stop=None)
+    stuck = site.connect().ask("/stuck")
+    site.connect().ask("/file")
+    until(lambda: app.held and app.files)
+    site.stop()
+    assert app.files[0].closed
+    assert stuck.rest() == b""
