@@ -60,10 +60,11 @@ def test_the_app_can_tell_that_a_parked_client_has_gone(site, app, reset):
 def test_looking_for_a_hang_up_leaves_the_next_request_whole(site, app):
     client = site.connect().ask("/hold")
     until(lambda: app.held)
-    client.send(b"GET /hello HTTP/1.1\r\nConnection: close\r\n\r\n")
+    client.send(b"HEAD /hello HTTP/1.1\r\nConnection: close\r\n\r\n")
     assert not app.held[0]()
     app.let_go()
-    assert client.rest().count(b"hello") == 2
+    wire = client.rest()
+    assert (wire.count(b"200 OK"), wire.count(b"hello")) == (2, 1)
 
 
 def test_streams_hold_up_no_others(no_checks, site):
