@@ -1,6 +1,5 @@
 """The commands for the changes feed."""
 
-import logging
 import os
 import signal
 import sys
@@ -32,7 +31,6 @@ from dynapoll.terminal.console import Console
 from dynapoll.terminal.lines import change_line
 from dynapoll.terminal.signals import drain
 
-_MAX_WAITERS = 200
 # Seconds. Under the 30 to 60 after which many proxies give a silent request up.
 _WAIT = 25
 
@@ -82,9 +80,9 @@ def serve(
 ) -> int:
     """Serve GET /api/changes. With no keys file, make one and print its first key."""
     require("server", "Serving the changes feed")
-    from dynapoll.changes.server import listen, make_server
+    from dynapoll.changes.server import make_server, max_waiters
+    from dynapoll.web.server import listen
 
-    logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # It warns of every busy moment.
     with listen(host, port) as listener, _open(store, options) as log:
         log._store.head()  # A store that can't be read should stop us here, not each request.
         if not os.path.exists(os.path.expanduser(keys_file)):
@@ -96,9 +94,8 @@ def serve(
             )
             click.echo(key)
         _say_if_new(log)
-        server = make_server(
-            make_app(log, keys_file, DEFAULT_PATH, limiter, rate, _MAX_WAITERS), listener
-        )
+        app = make_app(log, keys_file, DEFAULT_PATH, limiter, rate, max_waiters())
+        server = make_server(app, listener, on_stop=app.waiters.close)
         address = f"[{host}]" if ":" in host else host
 
         def run() -> None:

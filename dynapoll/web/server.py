@@ -14,6 +14,8 @@ from waitress import wasyncore
 from waitress.server import TcpWSGIServer
 from waitress.task import ThreadedTaskDispatcher
 
+from dynapoll._text import printable
+from dynapoll.errors import ConfigError
 from dynapoll.web.capacity import THREADS, Capacity
 from dynapoll.web.connection import Connection
 from dynapoll.web.responses import without_head_bodies
@@ -27,6 +29,17 @@ STOP_SECONDS = 0.8
 # A full server fills again with each connection that leaves, which mustn't flood the log.
 _WARNING_SECONDS = 60
 _OUT_OF_RESOURCES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:
+        raise ConfigError(
+            f"Can't listen on {printable(host)}:{port}: {printable(str(error))}. "
+            "Choose another --host or --port."
+        ) from error
 
 
 class Server(TcpWSGIServer):

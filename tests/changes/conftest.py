@@ -7,7 +7,8 @@ import pytest
 import urllib3
 
 from dynapoll.changes import ChangesPoller, Grant, create_app, open_change_log
-from dynapoll.changes.server import listen, make_server
+from dynapoll.changes.server import make_server
+from dynapoll.web.server import listen
 
 
 def location_for(request, store):
@@ -57,8 +58,8 @@ class Http:
 def host(stack):
     """Serve a WSGI app on waitress, as ``changes serve`` does."""
 
-    def host(app):
-        server = make_server(app, listen("127.0.0.1", 0))
+    def host(app, on_stop=None):
+        server = make_server(app, listen("127.0.0.1", 0), on_stop)
         stack.enter_context(server.running())
         return Http(f"http://127.0.0.1:{server.effective_port}")
 

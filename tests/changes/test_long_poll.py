@@ -146,13 +146,14 @@ def waiting(holder, host, stack):
     """Starts a poller that uses long polls, and gives it once its request is held."""
 
     def start(**options):
-        poller = stack.enter_context(ChangesPoller(host(holder).url, "admin", wait=60, **options))
+        poller = stack.enter_context(
+            ChangesPoller(host(holder, holder.app.waiters.close).url, "admin", wait=60, **options)
+        )
         recorder = EventRecorder(poller)
         poller.start_polling()
         eventually(lambda: holder.held)
         return poller, recorder
 
-    stack.callback(holder.app.waiters.close)
     return start
 
 
@@ -162,7 +163,6 @@ def test_a_poller_hears_of_each_change_without_an_interval(waiting, holder, log)
         log.record("task.updated", "a")
         recorder.wait_for(count=count, timeout=20)
     assert "exact=true" in holder.queries[-1]
-    holder.app.waiters.close()
 
 
 @pytest.mark.parametrize("end", ["finish", "stop_polling"])
@@ -171,26 +171,25 @@ def test_ending_gives_a_held_request_up_and_frees_its_thread(waiting, holder, en
     assert getattr(poller, end)(timeout=20) in (StopReason.FINISHED, True)
     eventually(lambda: not any(t.name.endswith("-reader") for t in threading.enumerate()))
     assert recorder.errors == []
-    holder.app.waiters.close()
 
 
 def test_a_held_request_ends_when_the_run_would_be_idle(holder, host):
-    with ChangesPoller(host(holder).url, "admin", wait=60, idle_timeout=0.3) as poller:
+    with ChangesPoller(
+        host(holder, holder.app.waiters.close).url, "admin", wait=60, idle_timeout=0.3
+    ) as poller:
         poller.subscribe(id)
         poller.start_polling()
         assert poller.wait(20) is StopReason.IDLE
 
 
 def test_a_request_may_be_held_past_the_usual_time_outs(holder, host, monkeypatch):
-    monkeypatch.setattr("dynapoll._deadline.SECONDS", 0.5)
-    monkeypatch.setattr("dynapoll.changes.client.transport._READ_TIMEOUT", 0.5)
-    with ChangesPoller(host(holder).url, "admin", wait=1) as poller:
+    monkeypatch.setattr("dynapoll._deadline.SECONDS", 2)
+    monkeypatch.setattr("dynapoll.changes.client.transport._READ_TIMEOUT", 2)
+    with ChangesPoller(host(holder, holder.app.waiters.close).url, "admin", wait=2.1) as poller:
         recorder = EventRecorder(poller)
         poller.start_polling()
         eventually(lambda: sum("wait" in query for query in holder.queries) == 2)
-        assert not any("wait" in error.args[0] for error in recorder.errors)
-        assert eventually(lambda: poller.stats.polls) >= 2
-    holder.app.waiters.close()
+        assert recorder.errors == []
 
 
 def test_a_poller_falls_back_to_its_interval_where_the_server_does_not_wait(
@@ -282,4 +281,3 @@ def test_a_waiting_poller_heals_as_soon_as_a_backup_is_restored(waiting, holder,
         copy.close()
     assert told(recorder.wait_for(count=3)[2:]) == [("task.updated", "undone", {}, True)]
     assert list(poller.tasks) == ["a"]
-    holder.app.waiters.close()

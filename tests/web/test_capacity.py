@@ -18,7 +18,8 @@ resource = pytest.importorskip("resource")
 
 SERVE = """
 import resource, tempfile, threading
-from dynapoll.changes.server import listen, make_server, max_waiters
+from dynapoll.changes.server import make_server, max_waiters
+from dynapoll.web.server import listen
 from dynapoll.cli.serving import until_signalled
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, 256))
