@@ -41,7 +41,9 @@ def changes_view(
         answer = app.answer(environ)
         if isinstance(body := answer.body, bytes):
             return HttpResponse(body, status=answer.status, headers=dict(answer.headers))
-        response = FileResponse(body, content_type="application/json", headers=dict(answer.headers))
+        response = FileResponse(body)
+        for name, value in answer.headers:
+            response[name] = value
         if isinstance(request, ASGIRequest):
             # Or Django would read the whole file into memory.
             response.streaming_content = _blocks(body)

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import dynapoll
-from tests.benchmarks import backlog, checkpoints, feed, live, mirror, streams
+from tests.benchmarks import backlog, checkpoints, feed, feed_live, live, mirror, streams
 from tests.support import servers
 
 ON_DYNALITE = {
@@ -27,6 +27,10 @@ ON_DYNALITE = {
     "checkpoint-crashes": checkpoints.crashes,
 }
 GROUPS = ON_DYNALITE | {
+    "feed-delay": feed_live.delay,
+    "feed-waiters": feed_live.waiters,
+    "feed-board": feed_live.board,
+    "feed-year": feed_live.year,
     "stream-backlog": streams.backlog,
     "stream-subscriptions": streams.subscriptions,
     "stream-shards": streams.many_shards,

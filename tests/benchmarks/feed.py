@@ -39,11 +39,16 @@ def sample_task(number):
     }
 
 
+def without_syncing(log):
+    """Only to build a log quickly."""
+    with log._store._file.connection() as db:
+        db.execute("PRAGMA synchronous = OFF")
+
+
 def build_log(size):
     """A board of 50, after a history of tasks that came and went. Returns the last six stamps."""
     with open_change_log(f"{size}.db") as log:
-        log._store.head()
-        log._store._idle[0][0].execute("PRAGMA synchronous = OFF")  # Only to build it quickly.
+        without_syncing(log)
         for number in range((size - 2 * TASKS) // 10):
             for kind in ("task.created", *["task.updated"] * 8, "task.deleted"):
                 log.record(kind, f"old-{number}", {"status": "todo"})
