@@ -1,9 +1,9 @@
 """changes_view, in a project. ``test_databases.py`` runs this file."""
 
-import asyncio
 import json
 
 import pytest
+from asgiref.sync import async_to_sync
 from django.test import AsyncClient, Client
 from django.urls import re_path
 
@@ -46,5 +46,5 @@ def test_a_large_board_is_streamed_under_wsgi_and_asgi(log):
         return b"".join([block async for block in response.streaming_content])
 
     body = b"".join(Client().get(URL, headers=KEY).streaming_content)
-    assert json.loads(body)["changes"] == json.loads(asyncio.run(fetch()))["changes"]
+    assert json.loads(body)["changes"] == json.loads(async_to_sync(fetch)())["changes"]
     assert len(json.loads(body)["changes"]) == 20
