@@ -80,8 +80,7 @@ def serve(
 ) -> int:
     """Serve GET /api/changes. With no keys file, make one and print its first key."""
     require("server", "Serving the changes feed")
-    from dynapoll.changes.server import make_server, max_waiters
-    from dynapoll.web.server import listen
+    from dynapoll.changes.server import listen, make_server, max_waiters
 
     with listen(host, port) as listener, _open(store, options) as log:
         log._store.head()  # A store that can't be read should stop us here, not each request.

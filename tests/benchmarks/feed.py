@@ -16,9 +16,8 @@ from werkzeug.test import create_environ
 
 from dynapoll.changes import ChangesPoller, Grant, create_app, open_change_log
 from dynapoll.changes.keys import add_key
-from dynapoll.changes.server import make_server
+from dynapoll.changes.server import listen, make_server
 from dynapoll.testing import ManualClock
-from dynapoll.web.server import listen
 from tests.benchmarks.measure import interleaved, ratios, report, spread, started
 
 SIZES = (1000, 1_000_000)

@@ -4,15 +4,11 @@ import re
 
 import pytest
 
-from tests.web.conftest import LARGE
-
 LAST = b"GET /hello HTTP/1.1\r\nConnection: close\r\n\r\n"
 
 
 @pytest.mark.parametrize("version", ["HTTP/1.1", "HTTP/1.0\r\nConnection: keep-alive"])
-@pytest.mark.parametrize(
-    "path", ["/hello", "/unsized", "/written", "/unchanged", "/file", "/stream", "/broken"]
-)
+@pytest.mark.parametrize("path", ["/hello", "/unsized", "/written", "/unchanged", "/broken"])
 def test_head_has_no_body_and_keeps_the_connection(site, path, version):
     client = site.connect().send(f"HEAD {path} {version}\r\n\r\n".encode() + LAST)
     head, following, body = client.rest().split(b"\r\n\r\n")
@@ -20,13 +16,6 @@ def test_head_has_no_body_and_keeps_the_connection(site, path, version):
     assert (b"Connection: Keep-Alive" in head) == ("1.0" in version)
     assert following.startswith(b"HTTP/1.1 200 OK")
     assert body == b"hello"
-
-
-def test_head_tells_the_length_and_closes_what_the_app_returned(site, app):
-    wire = site.connect().ask("/file", "/stream", method="HEAD").send(LAST).rest()
-    assert f"Content-Length: {LARGE}\r\n".encode() in wire
-    assert app.files[0].closed
-    assert app.closed_streams
 
 
 @pytest.mark.parametrize("method", ["HEAD", "GET"])

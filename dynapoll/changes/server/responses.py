@@ -1,40 +1,12 @@
-"""Where our responses differ from waitress's: HEAD, keep-alive, streams and refusals."""
+"""Where our responses differ from waitress's: HEAD, keep-alive and refusals."""
 
-import contextlib
-from collections.abc import Iterable
 from typing import Any
-from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+from wsgiref.types import WSGIEnvironment
 
-from waitress.channel import ClientDisconnected
 from waitress.parser import HTTPRequestParser
 from waitress.task import ErrorTask, WSGITask
 
 PARKED = "dynapoll.parked"
-
-
-def without_head_bodies(app: WSGIApplication) -> WSGIApplication:
-    """Close the body of a HEAD unread: it may be a large file, or a stream without an end."""
-
-    def respond(environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        if environ["REQUEST_METHOD"] != "HEAD":
-            return app(environ, start_response)
-        started = False
-
-        def start(*arguments: Any, **named: Any) -> Any:
-            nonlocal started
-            started = True
-            return start_response(*arguments, **named)
-
-        body = app(environ, start)
-        try:
-            if not started:  # A generator starts its response when asked for a chunk.
-                next(iter(body), None)
-        finally:
-            if hasattr(body, "close"):
-                body.close()
-        return []
-
-    return respond
 
 
 class Request(HTTPRequestParser):
@@ -59,10 +31,6 @@ class Response(WSGITask):
     request: Any
     response_headers: list[tuple[str, str]]
 
-    def service(self) -> None:
-        with contextlib.ExitStack() as self._until_finished:
-            super().service()
-
     def get_environment(self) -> WSGIEnvironment:
         environ = super().get_environment()
         environ[PARKED] = self.channel.parked
@@ -72,13 +40,8 @@ class Response(WSGITask):
         if self.request.is_head:
             super().write(b"")
             self.chunked_response = False  # Or waitress would send the chunk that ends a body.
-            return
-        if data and self.content_length is None:  # A stream, which may block between chunks.
-            if not self.wrote_header:
-                self._until_finished.enter_context(self.channel.parked())
-            elif self.channel.hung_up():  # waitress would notice only two chunks later.
-                raise ClientDisconnected
-        super().write(data)
+        else:
+            super().write(data)
 
     def set_close_on_finish(self) -> None:
         # waitress hangs up after any response without a Content-Length, even one with no body.

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from dynapoll.web import connection, server
-from dynapoll.web.capacity import Capacity
+from dynapoll.changes.server import connection, loop
+from dynapoll.changes.server.capacity import Capacity
 
 PATIENCE = 10
 # More than the system's buffers take from the server on a client's behalf.
@@ -29,8 +29,6 @@ class App:
         self.release = threading.Event()
         self.held = []
         self.files = []
-        self.chunks = threading.Semaphore(0)
-        self.closed_streams = []
 
     def __call__(self, environ, start_response):
         return getattr(self, environ["PATH_INFO"].strip("/"))(environ, start_response)
@@ -72,26 +70,8 @@ class App:
             self.release.wait(3 * PATIENCE)
         return getattr(self, environ["QUERY_STRING"] or "hello")(environ, start_response)
 
-    def stream(self, environ, start_response):
-        start_response("200 OK", [])
-        try:
-            yield b"x" * int(environ["QUERY_STRING"] or 1)
-            while self.chunks.acquire(timeout=3 * PATIENCE) and not self.release.is_set():
-                yield b"x"
-        finally:
-            self.closed_streams.append(environ)
-
-    def flood(self, environ, start_response):
-        start_response("200 OK", [])
-        try:
-            while True:
-                yield bytes(1_000_000)
-        finally:
-            self.closed_streams.append(environ)
-
     def let_go(self):
         self.release.set()
-        self.chunks.release(100)
 
 
 class Client:
@@ -131,7 +111,7 @@ class Client:
 class Site:
     def __init__(self, stack, app, connections=100, **options):
         self._stack = stack
-        self.server = server.Server(
+        self.server = loop.Server(
             app,
             socket.create_server(("127.0.0.1", 0)),
             Capacity(connections, parked=connections // 3),
@@ -168,7 +148,7 @@ def site(make_site):
 @pytest.fixture
 def shorten(monkeypatch):
     """Set the named times of a connection. The others are out of any test's reach."""
-    monkeypatch.setattr(server, "CHECK_SECONDS", 0.02)
+    monkeypatch.setattr(loop, "CHECK_SECONDS", 0.02)
     for name in ("IDLE_SECONDS", "REQUEST_SECONDS", "READ_LAG_SECONDS"):
         monkeypatch.setattr(connection, name, 1000)
 

@@ -12,7 +12,7 @@ from typing import Any
 from waitress import wasyncore
 from waitress.channel import HTTPChannel
 
-from dynapoll.web.responses import Refusal, Request, Response
+from dynapoll.changes.server.responses import Refusal, Request, Response
 
 # A request must begin, and be whole, this long after connecting or after the last response.
 # Watchers keep their connections, so idle ones must soon make room for others.
@@ -43,7 +43,7 @@ class Connection(HTTPChannel):
         super().__init__(*arguments, **named)
         self.sendbuf_len = _SEND_BYTES
         self._pipelined: deque[Any] = deque()
-        self._parkings = 0  # They nest, when the app parks within a stream.
+        self._is_parked = False
         self._awaited_request = 0.0
         self._read_lag = 0.0
         self._bytes_sent = self._bytes_credited = 0
@@ -98,13 +98,13 @@ class Connection(HTTPChannel):
     @contextlib.contextmanager
     def parked(self) -> Iterator[Callable[[], bool]]:
         """Hold the request at no cost to others. Runs on the request's thread."""
-        self._parkings += 1
+        self._is_parked = True
         try:
             with self.server.replacing_thread(self):
                 self.server.trigger.pull_trigger(self._join_or_leave_loop)
                 yield self.hung_up
         finally:
-            self._parkings -= 1
+            self._is_parked = False
             self.server.trigger.pull_trigger(self._join_or_leave_loop)
 
     def hung_up(self) -> bool:
@@ -115,17 +115,10 @@ class Connection(HTTPChannel):
         except OSError as error:
             return not isinstance(error, BlockingIOError)
 
-    def write_soon(self, data: bytes) -> int:
-        """Runs on the request's thread, and leaves to the loop what can't be sent at once."""
-        size = super().write_soon(data)
-        if self._parkings and self.writable():
-            self.server.trigger.pull_trigger(self._join_or_leave_loop)
-        return size
-
     def _join_or_leave_loop(self) -> None:
         if self.socket is None:
             return
-        if self._parkings and not self.writable():
+        if self._is_parked and not self.writable():
             self._map.pop(self._fileno, None)
         else:
             self._map[self._fileno] = self

@@ -1,4 +1,4 @@
-"""Long polls, streams, and stopping beside them."""
+"""Long polls, and stopping beside them."""
 
 import socket
 import struct
@@ -6,16 +6,16 @@ import threading
 
 import pytest
 
-from dynapoll.web import server
-from dynapoll.web.capacity import THREADS
-from dynapoll.web.connection import Connection
-from tests.web.conftest import LARGE, until
+from dynapoll.changes.server import loop
+from dynapoll.changes.server.capacity import THREADS
+from dynapoll.changes.server.connection import Connection
+from tests.changes.server.conftest import LARGE, until
 
 
 @pytest.fixture
 def no_checks(monkeypatch):
     """Nothing may wait for the server's next look at its connections."""
-    monkeypatch.setattr(server, "CHECK_SECONDS", 1000)
+    monkeypatch.setattr(loop, "CHECK_SECONDS", 1000)
 
 
 def test_parked_requests_hold_up_no_others_and_give_their_threads_back(shorten, site, app):
@@ -67,25 +67,6 @@ def test_looking_for_a_hang_up_leaves_the_next_request_whole(site, app):
     assert (wire.count(b"200 OK"), wire.count(b"hello")) == (2, 1)
 
 
-def test_streams_hold_up_no_others(no_checks, site):
-    streams = [site.connect().ask("/stream").response() for _ in range(2 * THREADS)]
-    assert {stream.read(1) for stream in streams} == {b"x"}
-    assert site.connect().ask("/hello").body() == b"hello"
-
-
-def test_a_large_chunk_arrives_while_its_stream_waits(no_checks, site):
-    assert len(site.connect().ask(f"/stream?{LARGE}").response().read(LARGE)) == LARGE
-
-
-def test_a_stream_is_closed_at_the_first_chunk_after_its_client_has_gone(site, app):
-    client = site.connect().ask("/stream")
-    with client.response() as response:
-        assert response.read(1) == b"x"
-    client.close()
-    app.chunks.release()
-    until(lambda: app.closed_streams)
-
-
 def test_stopping_refuses_new_clients_and_then_answers_the_held(no_checks, make_site, app):
     def on_stop():
         with pytest.raises(ConnectionRefusedError), socket.socket() as late:
@@ -100,7 +81,7 @@ def test_stopping_refuses_new_clients_and_then_answers_the_held(no_checks, make_
 
 
 def test_stopping_does_not_wait_for_idle_connections(no_checks, site, monkeypatch):
-    monkeypatch.setattr(server, "STOP_SECONDS", 1000)
+    monkeypatch.setattr(loop, "STOP_SECONDS", 1000)
     clients = [site.connect(), site.connect().send(b"GET /hel"), site.connect()]
     assert clients[-1].ask("/hello").body() == b"hello"
     stopping = threading.Thread(target=site.stop, daemon=True)
@@ -110,7 +91,7 @@ def test_stopping_does_not_wait_for_idle_connections(no_checks, site, monkeypatc
 
 
 def test_stopping_gives_up_on_a_stalled_client_and_a_stuck_app(make_site, app, monkeypatch):
-    monkeypatch.setattr(server, "STOP_SECONDS", 0.1)
+    monkeypatch.setattr(loop, "STOP_SECONDS", 0.1)
     site = make_site(on_stop=None)
     stuck = site.connect().ask("/stuck")
     site.connect().ask("/file")

@@ -4,17 +4,30 @@ import socket
 from collections.abc import Callable
 from wsgiref.types import WSGIApplication
 
+from dynapoll._text import printable
 from dynapoll.changes.answers import error_body
 from dynapoll.changes.app import TOO_LARGE
 from dynapoll.changes.model import MAX_CHANGE_BYTES
-from dynapoll.web.capacity import find_capacity
-from dynapoll.web.server import Server
+from dynapoll.changes.server.capacity import find_capacity
+from dynapoll.changes.server.loop import Server
+from dynapoll.errors import ConfigError
 
 MAX_WAITERS = 200
 _MESSAGES = {
     400: "Malformed request. Percent-encode the URL, and keep carriage returns out of headers.",
     413: TOO_LARGE,
 }
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:
+        raise ConfigError(
+            f"Can't listen on {printable(host)}:{port}: {printable(str(error))}. "
+            "Choose another --host or --port."
+        ) from error
 
 
 def max_waiters() -> int:

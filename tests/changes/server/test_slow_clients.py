@@ -6,8 +6,8 @@ import tracemalloc
 
 import pytest
 
-from dynapoll.web.capacity import THREADS
-from tests.web.conftest import LARGE, until
+from dynapoll.changes.server.capacity import THREADS
+from tests.changes.server.conftest import LARGE, until
 
 pytestmark = pytest.mark.usefixtures("shorten")
 
@@ -59,14 +59,14 @@ def test_each_request_has_its_own_time(shorten, site):
     assert client.body() == b"hello"
 
 
-@pytest.mark.parametrize("path", ["/stuck", "/hold", "/stream"])
+@pytest.mark.parametrize("path", ["/stuck", "/hold"])
 def test_waiting_for_the_app_is_not_the_clients_fault(shorten, site, app, path):
     client = site.connect().ask(path)
-    until(lambda: app.held or select.select([client.socket], [], [], 0)[0])
+    until(lambda: app.held)
     shorten(IDLE_SECONDS=0.1, REQUEST_SECONDS=0.1, READ_LAG_SECONDS=0.05)
     assert site.connect().rest() == b""
     app.let_go()
-    assert client.body() in {b"hello", b"x"}
+    assert client.body() == b"hello"
 
 
 @pytest.mark.parametrize("paths", [["/file"], ["/file"] * 50, ["/hold?file"]])
@@ -77,13 +77,6 @@ def test_a_client_that_does_not_read_is_dropped_and_its_file_closed(shorten, sit
     until(lambda: app.files and app.files[0].closed)
     assert len(client.rest()) < LARGE
     assert len(app.files) == 1
-
-
-def test_a_client_that_does_not_read_a_stream_is_dropped(shorten, site, app):
-    shorten(READ_LAG_SECONDS=0.1)
-    client = site.connect().ask("/flood")
-    until(lambda: app.closed_streams)
-    assert len(client.rest()) < LARGE
 
 
 def test_reading_a_trickle_does_not_keep_a_connection(shorten, site, app):

@@ -14,11 +14,8 @@ from waitress import wasyncore
 from waitress.server import TcpWSGIServer
 from waitress.task import ThreadedTaskDispatcher
 
-from dynapoll._text import printable
-from dynapoll.errors import ConfigError
-from dynapoll.web.capacity import THREADS, Capacity
-from dynapoll.web.connection import Connection
-from dynapoll.web.responses import without_head_bodies
+from dynapoll.changes.server.capacity import THREADS, Capacity
+from dynapoll.changes.server.connection import Connection
 
 logger = logging.getLogger("dynapoll")
 
@@ -31,26 +28,14 @@ _WARNING_SECONDS = 60
 _OUT_OF_RESOURCES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
 
 
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
-    except (OSError, TypeError) as error:
-        raise ConfigError(
-            f"Can't listen on {printable(host)}:{port}: {printable(str(error))}. "
-            "Choose another --host or --port."
-        ) from error
-
-
 class Server(TcpWSGIServer):
     """Serves ``app`` once, by ``run()`` or ``running()``, and then closes ``listener``.
 
     An app that holds a request does so within ``with environ["dynapoll.parked"]() as hung_up``,
-    and keeps such requests within ``capacity.parked``. A response without a Content-Length is
-    parked for it from the first chunk, and closed at the first chunk after the client has gone.
+    and keeps such requests within ``capacity.parked``.
 
     ``error_body(status, reason)`` gives the JSON of the server's own refusals. ``on_stop()`` must
-    make every held request and stream end, and not itself block.
+    make every held request end, and not itself block.
     """
 
     channel_class = Connection
@@ -83,7 +68,7 @@ class Server(TcpWSGIServer):
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # It warns of each busy moment.
         settings: Any = {"sockets": [listener], "max_request_body_size": max_body_bytes}
         super().__init__(
-            without_head_bodies(app),
+            app,
             _sock=listener,
             sockinfo=(listener.family, listener.type, listener.proto, listener.getsockname()),
             bind_socket=False,
@@ -117,16 +102,14 @@ class Server(TcpWSGIServer):
     def replacing_thread(self, connection: Connection) -> Iterator[None]:
         """Keep one more thread in the pool while ``connection`` holds one."""
         with self._pool_lock:
-            outermost = connection not in self._parked
             self._parked.add(connection)
         try:
             # Shrinking is left to the next check: most long polls come straight back.
             self._fit_pool(shrink=False)
             yield
         finally:
-            if outermost:
-                with self._pool_lock:
-                    self._parked.remove(connection)
+            with self._pool_lock:
+                self._parked.remove(connection)
 
     def readable(self) -> bool:
         """Whether to accept. Clients that aren't accepted wait in the listener's backlog."""

@@ -9,17 +9,17 @@ import sys
 
 import pytest
 
+from dynapoll.changes.server import loop
+from dynapoll.changes.server.capacity import Capacity, find_capacity
 from dynapoll.errors import ConfigError
-from dynapoll.web import server
-from dynapoll.web.capacity import Capacity, find_capacity
-from tests.web.conftest import PATIENCE, Client, until
+from tests.changes.server.conftest import PATIENCE, Client, until
 
 resource = pytest.importorskip("resource")
 
 SERVE = """
 import resource, tempfile, threading
 from dynapoll.changes.server import make_server, max_waiters
-from dynapoll.web.server import listen
+from dynapoll.changes.server import listen
 from dynapoll.cli.serving import until_signalled
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, 256))
@@ -95,7 +95,7 @@ def test_parked_connections_count_towards_the_limit(shorten, make_site, app, cap
 
 
 def test_running_out_of_files_is_tried_again_only_at_the_next_check(make_site, monkeypatch, caplog):
-    monkeypatch.setattr(server, "CHECK_SECONDS", 0.5)
+    monkeypatch.setattr(loop, "CHECK_SECONDS", 0.5)
     site, tries = make_site(), []
     served = site.connect()
     served.ask("/hello").body()

@@ -1,1 +1,0 @@
-"""The HTTP server that our commands run WSGI apps on."""
