@@ -50,6 +50,15 @@ def test_closing_leaves_nothing_to_spoil_the_new_file(log, backup):
     assert_restored(backup)
 
 
+def test_a_file_that_is_moved_away_takes_its_last_changes_with_it(log, backup):
+    os.rename("changes.db", "before.db")
+    log.close()
+    os.rename("backup.db", "changes.db")
+    assert_restored(backup)
+    with open_change_log("before.db") as before:
+        assert len(before.tasks()) == 21
+
+
 def test_the_write_ahead_log_of_a_server_that_has_started_since_is_left_alone(log, backup):
     for end in ("-wal", "-shm"):
         os.remove(f"changes.db{end}")

@@ -324,3 +324,40 @@ def test_dynamodb_notices_a_trim_in_the_middle_of_a_read(proxied, dynalite, read
         assert reader.tasks() == {"a": {"n": 2}}
     else:
         assert status(reader, since=START) == 410
+
+
+def meddle_before(proxy, words, job):
+    """Do the job once, just before the first request that has these words."""
+
+    def before(exchange):
+        if words in exchange.body:
+            proxy.before = lambda exchange: False
+            job()
+
+    proxy.before = before
+
+
+def test_dynamodb_finds_a_task_that_is_changed_and_trimmed_as_it_is_looked_up(proxied):
+    log, _, proxy, writer = proxied
+    meddle_before(proxy, b"BETWEEN", lambda: (log.record("task.completed", "a"), log.trim(0)))
+    assert writer.record("task.updated", "a", {"n": 1}).task == {"status": "done", "n": 1}
+
+
+@pytest.mark.parametrize("words", [b"UpdateExpression", b"trimmed_seq <"])
+def test_dynamodb_is_not_set_back_by_a_trim_that_another_has_overtaken(proxied, words):
+    log, location, proxy, slow = proxied
+    first = read(log)["timestamp"]
+    meddle_before(proxy, words, lambda: (log.record("task.completed", "a"), log.trim(0)))
+    slow.trim(0)
+    table = dynapoll.get_dynamodb_resource().Table(location.removeprefix("dynamodb://"))
+    assert (status(log, since=first), table.scan()["Count"]) == (410, 2)
+
+
+def test_dynamodb_forgets_the_board_of_a_table_that_was_made_anew(proxied):
+    log, location, *_ = proxied
+    assert log.tasks() == {"a": {}}
+    table = dynapoll.get_dynamodb_resource().Table(location.removeprefix("dynamodb://"))
+    table.delete_item(Key={"log": "changes", "seq": 1})
+    for task in "bc":
+        log.record("task.created", task)
+    assert list(log.tasks()) == ["b", "c"]

@@ -12,6 +12,7 @@ from dynapoll._text import printable
 from dynapoll.errors import SourceError
 
 BUSY_SECONDS = 30
+_NO_FILE = -1
 
 
 class SqliteFile:
@@ -59,9 +60,15 @@ class SqliteFile:
     def check(self) -> None:
         """An open connection would go on serving a file that was deleted or replaced."""
         with self._explained():
-            if self._is_replaced or self.path.stat().st_ino != self._inode:
-                self._let_go()
-                raise self.failure("it was replaced while in use. Restart to use the new file")
+            if (inode := _inode(self.path)) == self._inode and not self._is_replaced:
+                return
+            self._is_replaced |= inode != _NO_FILE
+            self._empty_the_wal()
+            raise self.failure(
+                "it was replaced while in use. Restart to use the new file"
+                if self._is_replaced
+                else "it was moved or deleted while in use"
+            )
 
     def close(self) -> None:
         with contextlib.suppress(SourceError):
@@ -94,19 +101,21 @@ class SqliteFile:
             raise
         return db
 
-    def _let_go(self) -> None:
-        """Take away the old file's write-ahead log, which SQLite would write into the new file."""
-        self._is_replaced = True
+    def _empty_the_wal(self) -> None:
+        """SQLite would write the old file's write-ahead log into the next file of its name."""
         try:
             db = self._idle.pop()
         except IndexError:
             return  # One that is in use comes back, and is found by the next check.
-        with contextlib.closing(db):
+        try:
             # The old file may live on under another name, so it gets the last changes.
-            db.execute("PRAGMA wal_checkpoint(FULL)").fetchall()
-            if _inode(self._wal) == self._wal_inode:
+            db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            # While we have them open, a process that opens the new file would share them.
+            if self._is_replaced and _inode(self._wal) == self._wal_inode:
                 self._wal_index.unlink(missing_ok=True)
                 self._wal.unlink(missing_ok=True)
+        finally:
+            self._idle.append(db)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -127,7 +136,7 @@ def _inode(path: Path) -> int:
     try:
         return path.stat().st_ino
     except FileNotFoundError:
-        return -1
+        return _NO_FILE
 
 
 _files: weakref.WeakSet[SqliteFile] = weakref.WeakSet()

@@ -102,8 +102,13 @@ class Items:
 
     def last_of_task(self, task_id: str) -> Item | None:
         query = _query("begins_with(#task_seq, :task)", {":task": _task_prefix(task_id)})
-        listed = query_all(self.table, IndexName=_BY_TASK, ScanIndexForward=False, Limit=1, **query)
-        return next(filter(None, (self.real_at(item["seq"]) for item in listed)), None)
+        query |= {"IndexName": _BY_TASK, "ScanIndexForward": False, "Limit": 1}
+        while True:
+            mark, listed = self.mark, query_all(self.table, **query)
+            last = next(filter(None, (self.real_at(item["seq"]) for item in listed)), None)
+            # Or the task may have changed, and a trim dropped the item that the index gave.
+            if self.mark == mark:
+                return last
 
     def nearest(self, time: int, *, later: bool) -> Position | None:
         """The change at this time, or else the next one after or before it, if not trimmed."""
