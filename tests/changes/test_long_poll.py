@@ -9,11 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from werkzeug.test import Client
+from werkzeug.test import Client, create_environ
 
 from dynapoll import ConfigError, StopReason
 from dynapoll.changes import ChangesPoller, create_app, open_change_log
+from dynapoll.changes.board import Filter, Place
 from dynapoll.changes.client.long_poll import LongPoll
+from dynapoll.changes.entry import Entry
+from dynapoll.changes.view import View
+from dynapoll.changes.waiters import News, Waiter
 from dynapoll.testing import EventRecorder
 from tests.changes.conftest import location_for
 from tests.changes.test_client import started
@@ -73,6 +77,38 @@ def test_a_request_is_held_until_there_is_something_that_its_caller_may_see(hold
         log.record("task.updated", "secret", {"n": number})
     run("changes", "record", "task.created", "b", "project=red")
     assert (ids(red), ids(board)) == (["b"], ["a", "b"])
+
+
+def test_a_held_request_whose_tag_is_past_its_since_still_gets_all_since_then(holder, log):
+    tag = holder.get(since="2020-01-01").headers["ETag"]
+    held = holder.hold(since="2020-01-01", tag=tag)
+    log.record("task.created", "b")
+    assert ids(held) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("position", "is_all", "is_woken", "given"),
+    [
+        pytest.param(10, True, True, [20, 30], id="all that is new"),
+        pytest.param(20, True, True, [30], id="what it lacks"),
+        pytest.param(30, True, False, None, id="nothing new"),
+        pytest.param(10, False, True, None, id="only a part was read"),
+        pytest.param(40, False, False, None, id="further on than was read"),
+        pytest.param(40, True, True, None, id="from a log that has been restored"),
+    ],
+)
+def test_what_a_waiter_makes_of_the_news(position, is_all, is_woken, given):
+    nowhere = Place(None, None)
+    entries = [Entry(time, "task.updated", "a", "{}", "{}", nowhere, nowhere) for time in (20, 30)]
+    waiter = Waiter(View(Filter(), None), position)
+    waiter.hear(News(10, 30, entries), is_all=is_all)
+    times = waiter.news and [entry.time for entry in waiter.news.entries]
+    assert (waiter.woken.is_set(), times, waiter.position) == (is_woken, given, position)
+
+
+def test_a_head_has_no_body_whatever_server_runs_the_app(holder):
+    environ = create_environ("/api/changes", method="HEAD")
+    assert list(holder.app(environ, lambda status, headers: None)) == []
 
 
 def test_with_nothing_new_it_answers_as_it_would_have(holder):
@@ -281,3 +317,23 @@ def test_a_waiting_poller_heals_as_soon_as_a_backup_is_restored(waiting, holder,
         copy.close()
     assert told(recorder.wait_for(count=3)[2:]) == [("task.updated", "undone", {}, True)]
     assert list(poller.tasks) == ["a"]
+
+
+def test_a_board_from_a_log_that_is_then_restored_is_not_trusted(
+    feed, log, serve, make_poller, clock
+):
+    since = log.record("task.created", "a").timestamp
+    with contextlib.closing(sqlite3.connect("changes.db", check_same_thread=False)) as db:
+        db.backup(copy := sqlite3.connect(":memory:", check_same_thread=False))
+        log.record("task.created", "undone")
+
+        def restore_after_the_board(exchange):
+            if len(proxy.requests) == 2:
+                copy.backup(db)
+                log.record("task.created", "b")
+            exchange.forward(feed.url)
+
+        proxy = serve(restore_after_the_board)
+        started(poller := make_poller(proxy.url), clock, since=since)
+        copy.close()
+    assert list(poller.tasks) == ["a", "b"]
