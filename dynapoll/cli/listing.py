@@ -11,9 +11,9 @@ from dynapoll._times import format_time
 from dynapoll.cli.arguments import takes
 from dynapoll.config import Config, load_config
 from dynapoll.events import id_text, to_json
+from dynapoll.events.outline import time_in
 from dynapoll.terminal import flags
 from dynapoll.terminal.console import Console
-from dynapoll.terminal.times import time_in
 from dynapoll.workflows.listing import STATES, WorkflowInfo, list_workflows
 
 _HEADINGS = ("WORKFLOW", "STATE", "FIRST", "LAST", "LAST EVENT")
@@ -22,11 +22,7 @@ _COLOURS = {"completed": "green", "failed": "red"}
 
 @click.command()
 @click.option("--state", type=click.Choice(STATES), help="List only workflows in this state.")
-@takes(
-    flags.JSON,
-    *flags.TABLE,
-    *(flag for flag in flags.FOR_TAIL if flag.name in {"complete_types", "error_types"}),
-)
+@takes(flags.JSON, *flags.TABLE, *flags.TYPES)
 def ls(state: str | None, **options: Any) -> None:
     """List the table's workflows: the state, first and last key, and last event of each."""
     config = load_config(**flags.settings_from(options))

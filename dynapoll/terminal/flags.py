@@ -43,6 +43,7 @@ _TABLE_AND_KEYS = [
 ]
 _KEY_FORMAT = _settings(["sort_key_format"])
 TABLE = [*_TABLE_AND_KEYS, *_KEY_FORMAT]
+TYPES = _settings(["complete_types", "error_types"])
 PACE = _settings(["interval", "max_interval", "max_backoff", "jitter"])
 ENDING = [
     Flag("timeout", "Give up after this long, with status 124.", "SECONDS"),
@@ -55,7 +56,8 @@ _FOLLOWING = [
     *ENDING,
     *_TABLE_AND_KEYS,
     *PACE,
-    *_settings(["complete_types", "error_types", "max_pool_connections"]),
+    *TYPES,
+    *_settings(["max_pool_connections"]),
 ]
 _WORKFLOW_ONLY = [*_settings(["sort_key_prefix"]), *_LOOK_BACK]
 _TABLE_ONLY = [

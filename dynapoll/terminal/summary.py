@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 
 from dynapoll.config import Config
 from dynapoll.events import DynamoDbEvent
+from dynapoll.events.outline import has_error, time_in, went_wrong
 from dynapoll.terminal.console import Cell
-from dynapoll.terminal.lines import ACTIONS, FAILED_STATUSES, REMOVALS, EventLines, has_error
+from dynapoll.terminal.lines import ACTIONS, REMOVALS, EventLines
 from dynapoll.terminal.timeline import Timeline
-from dynapoll.terminal.times import duration, time_in
+from dynapoll.terminal.times import duration
 
 # A table may be followed for weeks.
 _MOST_WORKFLOWS = 10_000
@@ -29,7 +30,7 @@ class WorkflowSummary:
         self._late += event.late
         if event.event_type in self._config.error_types:
             self._failure = event
-        elif has_error(event) or event.data.get("status") in FAILED_STATUSES:
+        elif went_wrong(event):
             self._last_fault = event
         if (at := time_in(event.timestamp, self._config)) is not None:
             self._timeline.add(event, at)
