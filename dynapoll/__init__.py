@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from dynapoll.polling.source import StopReason
     from dynapoll.streams.aws_lambda import lambda_handler
     from dynapoll.streams.poller import TablePoller, follow_table
+    from dynapoll.web.stream import event_stream
     from dynapoll.workflows.following import follow
     from dynapoll.workflows.listing import WorkflowInfo, list_workflows
     from dynapoll.workflows.service import (
@@ -46,6 +47,7 @@ else:
             "events": "AgentSpanEvent DynamoDbEvent ToolCallEvent",
             "streams.aws_lambda": "lambda_handler",
             "streams.poller": "TablePoller follow_table",
+            "web.stream": "event_stream",
             "workflows.following": "follow",
             "workflows.listing": "WorkflowInfo list_workflows",
             "workflows.service": "DynamoDbPollingService get_polling_service reset_polling_service",
@@ -74,6 +76,7 @@ __all__ = [
     "configure",
     "create_table",
     "emit",
+    "event_stream",
     "follow",
     "follow_table",
     "get_dynamodb_resource",

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from dynapoll.cli import changes, checkpoints, embedded, listing, workflows
+from dynapoll.cli import changes, checkpoints, embedded, listing, viewing, workflows
 from dynapoll.errors import DynapollError
 from dynapoll.terminal import exits
 from dynapoll.terminal.console import silence_stdout
@@ -40,6 +40,7 @@ class _Group(click.Group):
         workflows.emit,
         workflows.tail,
         listing.ls,
+        viewing.ui,
         checkpoints.checkpoint,
         changes.changes,
     ],

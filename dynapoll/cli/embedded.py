@@ -8,11 +8,12 @@ from typing import Any
 import click
 
 from dynapoll.cli.arguments import takes
-from dynapoll.cli.sample import SampleWorkflow
+from dynapoll.cli.sample import SampleSeries, SampleWorkflow
 from dynapoll.cli.serving import until_signalled
+from dynapoll.cli.viewing import view
 from dynapoll.config import Config, load_config
 from dynapoll.dynamodb.embedded import FAKE_CREDENTIALS, REGION, EmbeddedDynamoDB
-from dynapoll.errors import SourceError
+from dynapoll.errors import InputError, SourceError
 from dynapoll.terminal import flags
 from dynapoll.terminal.console import Console
 from dynapoll.terminal.tail import Request, show
@@ -23,18 +24,24 @@ _TABLE_FLAGS = [flag for flag in flags.TABLE if flag not in flags.CONNECTION]
 
 @click.command()
 @click.option("--all", "whole_table", is_flag=True, help="Run three, and follow the whole table.")
+@click.option("--ui", is_flag=True, help="Run one after another, and watch them in a browser.")
 @takes(flags.JSON)
-def demo(whole_table: bool, json: bool) -> int:
+def demo(whole_table: bool, ui: bool, json: bool) -> int:
     """Watch a sample workflow live. Needs no AWS account and no network."""
+    if ui and (whole_table or json):
+        raise InputError("--ui shows every workflow in a browser. Leave out --all and --json.")
     console = Console(sys.stdout, sys.stderr, json=json)
     with EmbeddedDynamoDB() as server, contextlib.ExitStack() as running:
         config = Config(**server.settings)  # None of the user's settings: nothing can go astray.
         create_table(config)
+        if ui:
+            running.enter_context(SampleSeries(config))
+            return view(config)
         if whole_table:
             console.note(
                 "Three workflows write to embedded DynamoDB, and dynapoll follows the table."
             )
-            samples = [running.enter_context(SampleWorkflow(config, n)) for n in range(3)]
+            samples = [running.enter_context(SampleWorkflow(config, n, n * 0.7)) for n in range(3)]
             request = Request(
                 workflow_id=None,
                 config=config,

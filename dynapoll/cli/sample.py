@@ -1,5 +1,6 @@
 """The demo's workflow: four agents on four threads, answering a support ticket."""
 
+import abc
 import contextlib
 import threading
 import uuid
@@ -14,18 +15,30 @@ from dynapoll.dynamodb.codec import encode_item
 from dynapoll.dynamodb.write import TOKEN, new_token, put_new
 from dynapoll.workflows.writer import emit
 
+# About a quarter of an hour. Embedded DynamoDB slows as it fills.
+_MOST_TICKETS = 100
+_BOUNCE = "550 5.2.2 The mailbox of customer@example.com is full, so the answer wasn't sent."
+# By tool, the fields of a call's start and of its end.
+_DETAILS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    tool: ({"input": given}, {"output": got})
+    for tool, given, got in [
+        ("crm.lookup_user", {"email": "customer@example.com"}, {"id": 7, "plan": "team"}),
+        ("erp.get_invoice", {"invoice": "INV-42"}, {"total": 118.5, "lines": ["seats", "tax"]}),
+        ("kb.search", {"query": "can't log in", "limit": 2}, ["Expired sessions", "Two-factor"]),
+        ("auth.reset_session", {"user": 7}, {"sessions_ended": 2}),
+        ("mail.send", {"to": "customer@example.com", "text": "Try again now."}, {"queued": True}),
+    ]
+}
+
 
 class _Cancelled(Exception):
     pass
 
 
-class SampleWorkflow:
+class _Writer(abc.ABC):
     """Writes from the start of a ``with`` block, and has stopped by its end."""
 
-    def __init__(self, config: Config, place: int = 0) -> None:
-        """Of several, each starts a little after the one in the ``place`` before."""
-        self.id = f"ticket-{4127 + place}"
-        self._delay = place * 0.7
+    def __init__(self, config: Config) -> None:
         self._config = config
         self._cancelled = threading.Event()
         self._director = self._thread(self._direct)
@@ -42,6 +55,43 @@ class SampleWorkflow:
         self._cancelled.set()
         self._director.join()
 
+    @abc.abstractmethod
+    def _direct(self) -> None: ...
+
+    def _work(self, seconds: float) -> None:
+        if self._cancelled.wait(seconds):
+            raise _Cancelled
+
+    def _thread(self, part: Callable[[], None]) -> threading.Thread:
+        def play() -> None:
+            with contextlib.suppress(_Cancelled):
+                part()
+
+        return threading.Thread(target=play, name="demo-agent", daemon=True)
+
+
+class SampleSeries(_Writer):
+    """One ticket after another, so that there is one to watch whenever the page is opened."""
+
+    def _direct(self) -> None:
+        for number in range(_MOST_TICKETS):
+            with SampleWorkflow(self._config, number, in_full=True) as sample:
+                while not sample.has_ended:
+                    self._work(0.1)
+            self._work(1)
+
+
+class SampleWorkflow(_Writer):
+    def __init__(
+        self, config: Config, number: int = 0, delay: float = 0, *, in_full: bool = False
+    ) -> None:
+        """``in_full`` adds each call's input and output, and has every third ticket fail."""
+        super().__init__(config)
+        self.id = f"ticket-{4127 + number}"
+        self._delay = delay
+        self._details = _DETAILS if in_full else {}
+        self._fails = in_full and number % 3 == 1
+
     def _direct(self) -> None:
         self._work(self._delay)
         with self._agent("triage", "Routes the ticket"):
@@ -52,8 +102,11 @@ class SampleWorkflow:
         for specialist in specialists:
             specialist.join()
         with self._agent("reply", "Writes the answer"):
-            self._call("reply", "mail.send", 0.9)
-        emit(self.id, "workflow_complete", config=self._config, status="completed")
+            self._call("reply", "mail.send", 0.9, error=_BOUNCE if self._fails else None)
+        if self._fails:
+            emit(self.id, "workflow_error", config=self._config, error_message=_BOUNCE)
+        else:
+            emit(self.id, "workflow_complete", config=self._config, status="completed")
 
     def _billing(self) -> None:
         with self._agent("billing", "Checks the invoice"):
@@ -87,23 +140,15 @@ class SampleWorkflow:
     def _call(self, agent: str, tool: str, seconds: float, error: str | None = None) -> None:
         system, operation = tool.split(".")
         call = {"event_id": str(uuid.uuid4()), "system": system, "operation": operation}
+        given, got = self._details.get(tool, ({}, {}))
         started = real_monotonic()
-        self._emit("tool_call", agent, **call, status="started")
+        self._emit("tool_call", agent, **call, status="started", **given)
         self._work(seconds)
-        outcome = {"status": "failed", "error_message": error} if error else {"status": "completed"}
+        outcome = {"status": "completed", **got}
+        if error:
+            outcome = {"status": "failed", "error_message": error}
         took = round((real_monotonic() - started) * 1000)
         self._emit("tool_call", agent, **call, **outcome, duration_ms=took)
 
     def _emit(self, event_type: str, agent: str, **fields: Any) -> None:
         emit(self.id, event_type, {"agent_name": agent, **fields}, config=self._config)
-
-    def _work(self, seconds: float) -> None:
-        if self._cancelled.wait(seconds):
-            raise _Cancelled
-
-    def _thread(self, part: Callable[[], None]) -> threading.Thread:
-        def play() -> None:
-            with contextlib.suppress(_Cancelled):
-                part()
-
-        return threading.Thread(target=play, name="demo-agent", daemon=True)

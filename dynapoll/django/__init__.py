@@ -7,5 +7,6 @@ require("django", "dynapoll.django")
 from dynapoll.django.command import PollingCommand, TableCommand  # noqa: E402
 from dynapoll.django.feed import changes_view  # noqa: E402
 from dynapoll.django.store import DatabaseCheckpoint  # noqa: E402
+from dynapoll.django.stream import event_stream  # noqa: E402
 
-__all__ = ["DatabaseCheckpoint", "PollingCommand", "TableCommand", "changes_view"]
+__all__ = ["DatabaseCheckpoint", "PollingCommand", "TableCommand", "changes_view", "event_stream"]

@@ -13,6 +13,13 @@ def close_stale_connections() -> None:
             connection.close_if_unusable_or_obsolete()
 
 
+def release_connections() -> None:
+    """Before a long wait that needs none. Django opens one again when it is next used."""
+    for connection in connections.all(initialized_only=True):
+        if not connection.in_atomic_block:
+            connection.close()
+
+
 @attrs.frozen(repr=False)
 class OnFreshConnections:
     store: CheckpointStore

@@ -7,7 +7,7 @@ it. The polling thread sleeps while the caller has a job, so the two never share
 import queue
 from collections.abc import Callable, Generator, Iterable, Iterator, Set
 from math import inf
-from typing import Generic, Self, TypeAlias
+from typing import Generic, Self, TypeAlias, TypeVar
 
 import attrs
 
@@ -28,6 +28,8 @@ from dynapoll.polling.run import Run, log_error, logger
 from dynapoll.polling.signals import wanted_types
 from dynapoll.polling.source import E, Source, StopReason
 from dynapoll.polling.sync import WAIT_SLICE
+
+T = TypeVar("T")
 
 # Work for the caller's thread. It gives the events, if any, for the loop to yield.
 _Job: TypeAlias = Callable[[], Iterable[E] | None]
@@ -60,7 +62,7 @@ class LoopOptions:
             )
 
 
-class _LoopRun(Run[E], Generic[E]):
+class LoopRun(Run[E], Generic[E]):
     def __init__(
         self,
         name: str,
@@ -106,12 +108,21 @@ class _LoopRun(Run[E], Generic[E]):
     # On the caller's thread.
 
     def events(self) -> Generator[E, None, None]:
+        return self._while_open(self._each_event())
+
+    def pages(self) -> Generator[Iterable[E], None, None]:
+        """Take all of a page before asking for the next. An empty one comes at least every
+        ``WAIT_SLICE``, so that the caller can get on with work of its own."""
+        self._interval = min(self._interval, WAIT_SLICE)
+        return self._while_open(self._serve())
+
+    def _while_open(self, results: Iterator[T]) -> Generator[T, None, None]:
         if self._options.timeout is not None:
             self._deadline = real_monotonic() + self._options.timeout
         left_early = False
         self._checkpoint.open(self)
         try:
-            yield from self._serve()
+            yield from results
         except GeneratorExit:
             left_early = True
             raise
@@ -130,8 +141,17 @@ class _LoopRun(Run[E], Generic[E]):
         if self.ending and self.ending.error:
             raise self.ending.error
 
-    def _serve(self) -> Iterator[E]:
-        options, until = self._options, self._options.until
+    def _each_event(self) -> Iterator[E]:
+        wanted = self._options.event_types
+        for page in self._serve():
+            for event in page:
+                if self._deadline != inf:
+                    self._time_left()
+                if wanted is None or event.event_type in wanted:
+                    yield event
+
+    def _serve(self) -> Iterator[Iterable[E]]:
+        until = self._options.until
         if until is not None and until():
             until = None
             self.finish()
@@ -139,21 +159,22 @@ class _LoopRun(Run[E], Generic[E]):
         while not self.ending:
             message = self._next_message()
             if callable(message):
-                for event in message() or ():
-                    if self._deadline != inf:
-                        self._time_left()
-                    if options.event_types is None or event.event_type in options.event_types:
-                        yield event
+                yield message() or ()
                 self._job_is_out = False
                 self.wake()
-            elif message is not None and not self.ending:
-                wrong_address = isinstance(message, SourceError) and not self.stats.polls
-                if wrong_address and getattr(message, "code", None) in options.fatal_at_first:
-                    raise message
-                options.on_error(message)
+            elif not self.ending:
+                if message is not None:
+                    self._pass_on(message)
+                yield ()
             if until is not None and until():
                 until = None
                 self.finish()
+
+    def _pass_on(self, error: DynapollError) -> None:
+        is_first = isinstance(error, SourceError) and not self.stats.polls
+        if is_first and getattr(error, "code", None) in self._options.fatal_at_first:
+            raise error
+        self._options.on_error(error)
 
     def _next_message(self) -> _Job[E] | DynapollError | None:
         """``None`` if an interval passes without one."""
@@ -193,7 +214,7 @@ class Follower(Generic[E]):
         options: LoopOptions,
         clock: Clock | None = None,
     ) -> None:
-        self._run = _LoopRun(name, source, pace, clock or SystemClock(), checkpoint, options)
+        self._run = LoopRun(name, source, pace, clock or SystemClock(), checkpoint, options)
         # Only this object refers to it, so dropping this object closes it at once.
         self._events = self._run.events()
         self._in_with = self._was_left = False

@@ -45,11 +45,13 @@ def list_workflows(
     """Each workflow of the table, or each in this ``state``, in no particular order."""
     if state is not None and state not in STATES:
         raise InputError(f"state must be running, completed or failed, not {quoted(state)}.")
-    workflows = _workflows(Schema.assumed(resolve(config, settings), ""))
-    return (workflow for workflow in workflows if state in {None, workflow.state})
+    found = scan(resolve(config, settings))
+    return (workflow for _, workflow in found if state in {None, workflow.state})
 
 
-def _workflows(schema: Schema) -> Iterator[WorkflowInfo]:
+def scan(config: Config) -> Iterator[tuple[Schema, WorkflowInfo]]:
+    """Each workflow, with the keys by which ``look_up`` can read it again."""
+    schema = Schema.assumed(config, "")
     start: Wire = {}
     while True:
         reply = call_with_retries(schema.table, "scan", Limit=1, ConsistentRead=True, **start)
@@ -58,7 +60,7 @@ def _workflows(schema: Schema) -> Iterator[WorkflowInfo]:
         for item in items:
             schema, workflow = finding_keys(schema, partial(_workflow_of, item, after))
             if workflow is not None:
-                yield workflow
+                yield schema, workflow
             if after:
                 # A scan that goes on from the highest possible key skips the rest of the workflow.
                 sort_key = schema.config.sort_key
@@ -74,15 +76,19 @@ def _workflow_of(item: Item, key: Item | None, schema: Schema) -> WorkflowInfo |
     for name in (config.partition_key, config.sort_key):
         if kind_of((key or item).get(name)) is None:
             raise failures.wrong_keys(schema.table, f"it has no key {quoted(name)}")
-    workflow_id: Key = item[config.partition_key]
+    first = item[config.sort_key] if config.sort_key_prefix is None else None
+    return look_up(schema, item[config.partition_key], first)
+
+
+def look_up(schema: Schema, workflow_id: Key, first: Key | None) -> WorkflowInfo | None:
+    """``first`` is its lowest key, if that is known. ``None`` if it has no events."""
     ask = partial(read, attrs.evolve(schema, partition_type=type_of(workflow_id)), workflow_id)
     if not (events := ask(_LAST_FEW, send=call_with_retries).events):
         return None
-    first = item[config.sort_key]
-    if config.sort_key_prefix is not None:
+    if first is None:
         first = min([*ask(_FIRST, send=call_with_retries).keys, events[-1].timestamp])
     # As for a poller, the terminal event with the lowest key decides.
     state = "running"
     if ending := next((event for event in reversed(events) if event.is_terminal), None):
-        state = "failed" if ending.event_type in config.error_types else "completed"
+        state = "failed" if ending.event_type in schema.config.error_types else "completed"
     return WorkflowInfo(workflow_id, state, first, events[0].timestamp, events[0])

@@ -1,0 +1,68 @@
+"""A workflow's server-sent events as a Django response."""
+
+import asyncio
+from collections.abc import AsyncIterator, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from math import inf
+from typing import Any
+
+import django
+from asgiref.sync import sync_to_async
+from django.core.handlers.asgi import ASGIRequest
+from django.http import HttpRequest, HttpResponse, HttpResponseBase, StreamingHttpResponse
+
+from dynapoll._monotonic import real_monotonic
+from dynapoll.config import Config
+from dynapoll.django.connections import release_connections
+from dynapoll.events import Key
+from dynapoll.web.receipts import read_receipt
+from dynapoll.web.stream import Stream, without_blanks
+
+_HEADERS = {
+    "Cache-Control": "no-store",
+    # Or nginx, and Django's GZipMiddleware, would hold messages back.
+    "X-Accel-Buffering": "no",
+    "Content-Encoding": "identity",
+}
+# Under ASGI, Django 4.2 never learns that a browser has gone. One that hasn't will reconnect.
+_LONGEST_ON_ASGI = 300 if django.VERSION < (5,) else inf
+
+
+def event_stream(
+    request: HttpRequest,
+    workflow_id: Key,
+    *,
+    heartbeat: float = 15,
+    config: Config | None = None,
+    **settings: Any,
+) -> HttpResponseBase:
+    """A response for an ``EventSource``. Check first that this user may see the workflow."""
+    stream = Stream.of(workflow_id, heartbeat, config, settings)
+    last_event_id = request.headers.get("Last-Event-ID")
+    if (receipt := read_receipt(last_event_id)) and receipt.stage == "ended":
+        # It tells the browser not to ask again.
+        return HttpResponse(status=204, headers={"Cache-Control": "no-store"})
+    chunks = stream.chunks(last_event_id)
+    body = _on_a_thread(chunks) if isinstance(request, ASGIRequest) else _in_this_thread(chunks)
+    return StreamingHttpResponse(body, content_type="text/event-stream", headers=_HEADERS)
+
+
+def _in_this_thread(chunks: Generator[bytes, None, None]) -> Iterator[bytes]:
+    release_connections()
+    yield from without_blanks(chunks)
+
+
+async def _on_a_thread(chunks: Generator[bytes, None, None]) -> AsyncIterator[bytes]:
+    """A thread of its own, since a few pages would use up a shared pool."""
+    await sync_to_async(release_connections)()
+    loop, deadline = asyncio.get_running_loop(), real_monotonic() + _LONGEST_ON_ASGI
+    thread = ThreadPoolExecutor(1, "dynapoll-stream")
+    try:
+        while (chunk := await loop.run_in_executor(thread, next, chunks, None)) is not None:
+            if chunk:
+                yield chunk
+            elif real_monotonic() > deadline:
+                return
+    finally:
+        thread.submit(chunks.close)  # After any ``next`` that is under way, which is brief.
+        thread.shutdown(wait=False)

@@ -1,0 +1,171 @@
+"""The viewer's HTTP server: who may ask, and for what. It only ever reads the table."""
+
+import contextlib
+import json
+import secrets
+import socket
+import socketserver
+import threading
+from http.server import BaseHTTPRequestHandler
+from importlib import resources
+from pathlib import PurePath
+from typing import Any
+from urllib.parse import parse_qsl, quote
+
+import attrs
+
+from dynapoll._text import printable
+from dynapoll.config import Config
+from dynapoll.errors import ConfigError, DynapollError, InputError
+from dynapoll.events import DynamoDbEvent
+from dynapoll.polling.machine import Stats
+from dynapoll.web import outlines
+from dynapoll.web.directory import Directory
+from dynapoll.web.stream import Stream
+
+# A browser makes six connections to one server, and needs one to spare for pages and the list.
+MOST_STREAMS = 5
+# Short, so that going from one workflow to the next doesn't use the streams up.
+_HEARTBEAT = 0.5
+_OUR_NAMES = {"127.0.0.1", "localhost"}
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "Referrer-Policy": "no-referrer",  # The address has the token in it.
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class Viewer(socketserver.ThreadingTCPServer):
+    daemon_threads = True
+
+    def __init__(self, config: Config, port: int = 0) -> None:
+        try:
+            listener = socket.create_server(("127.0.0.1", port))
+        except OSError as error:
+            raise ConfigError(
+                f"Can't listen on 127.0.0.1:{port}: {printable(str(error))}. Choose another --port."
+            ) from error
+        socketserver.BaseServer.__init__(self, listener.getsockname(), _Request)
+        self.socket = listener
+        # The page shows every error, and carries on once its cause is mended.
+        self.config = attrs.evolve(config, stop_on_permanent_error=False)
+        self.token = secrets.token_urlsafe(16)
+        self.directory = Directory(config)
+        self.streams = threading.BoundedSemaphore(MOST_STREAMS)
+        self.is_closed = False
+        static = resources.files("dynapoll.web").joinpath("static")
+        self.files = {file.name: file for file in static.iterdir()}
+
+    def url(self, workflow_id: str | None = None) -> str:
+        place = "" if workflow_id is None else f"#workflow={quote(workflow_id, safe='')}"
+        return f"http://127.0.0.1:{self.server_address[1]}/{self.token}/{place}"
+
+    def server_close(self) -> None:
+        self.is_closed = True
+        self.directory.close()
+        super().server_close()
+
+
+class _Request(BaseHTTPRequestHandler):
+    server: Viewer
+    # For a client that stalls, while it sends or reads.
+    timeout = 30
+    disable_nagle_algorithm = True
+
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            super().handle()
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Nothing: each line would have the token in it."""
+
+    def do_GET(self) -> None:
+        path, _, query = self.path.partition("?")
+        token, slash, name = path.removeprefix("/").partition("/")
+        asked = dict(parse_qsl(query))
+        # Another site can point a name of its own at 127.0.0.1. The port may be a tunnel's.
+        is_ours = self.headers.get("Host", "").partition(":")[0].lower() in _OUR_NAMES
+        if not (is_ours and secrets.compare_digest(token.encode(), self.server.token.encode())):
+            self._say(403, "Open the address that 'dynapoll ui' printed. It is new at each start.")
+        elif not slash:
+            self._begin(307, "text/plain", Location=f"/{token}/")
+        elif name == "workflows":
+            found = self.server.directory.look(asked.get("version"), rescan="rescan" in asked)
+            self._say(200, json.dumps(found), "application/json")
+        elif name == "events":
+            self._stream(asked.get("workflow", ""))
+        elif file := self.server.files.get(name or "index.html"):
+            self._say(200, file.read_text("utf-8"), _TYPES[PurePath(file.name).suffix])
+        else:
+            self._say(404, "There is nothing here.")
+
+    def _stream(self, workflow_id: str) -> None:
+        try:
+            stream = _ViewerStream(workflow_id, self.server.config)
+        except InputError as error:
+            return self._say(400, str(error))
+        if not self.server.streams.acquire(blocking=False):
+            return self._say(
+                503, f"The viewer follows {MOST_STREAMS} workflows at a time. Close another tab."
+            )
+        try:
+            self._begin(200, "text/event-stream")
+            with contextlib.closing(stream.chunks(self.headers["Last-Event-ID"])) as chunks:
+                for chunk in chunks:
+                    if self.server.is_closed:
+                        break
+                    if chunk:
+                        self.wfile.write(chunk)
+        finally:
+            self.server.streams.release()
+
+    def _say(self, status: int, text: str, kind: str = "text/plain") -> None:
+        body = text.encode()
+        self._begin(status, kind, **{"Content-Length": str(len(body))})
+        self.wfile.write(body)
+
+    def _begin(self, status: int, kind: str, **headers: str) -> None:
+        self.send_response(status)
+        for name, value in {
+            "Content-Type": f"{kind}; charset=utf-8",
+            **_HEADERS,
+            **headers,
+        }.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+
+class _ViewerStream(Stream):
+    """Adds a ``status`` message whenever that changes: has a read worked, and what is wrong?"""
+
+    def __init__(self, workflow_id: str, config: Config) -> None:
+        super().__init__(workflow_id, _HEARTBEAT, config)
+        self._error: DynapollError | None = None
+        self._error_is_new = False
+        self._last_success: object = None
+        self._told = ""
+
+    def _describe(self, event: DynamoDbEvent) -> str:
+        return json.dumps(outlines.of_event(event, self._config))
+
+    def _on_error(self, error: DynapollError) -> None:
+        self._error, self._error_is_new = error, True
+
+    def _aside(self, stats: Stats) -> str:
+        if stats.last_success != self._last_success and not self._error_is_new:
+            self._error = None
+        self._last_success, self._error_is_new = stats.last_success, False
+        status = {
+            "table": self._config.table_name,
+            "has_read": bool(stats.polls),
+            "error": self._error and str(self._error),
+        }
+        told, self._told = self._told, f"event: status\ndata: {json.dumps(status)}\n\n"
+        return "" if told == self._told else self._told
