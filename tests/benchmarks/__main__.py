@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import dynapoll
-from tests.benchmarks import backlog, checkpoints, feed, feed_live, live, mirror, streams
+from tests.benchmarks import backlog, checkpoints, feed, feed_live, live, mirror, streams, viewer
 from tests.support import servers
 
 ON_DYNALITE = {
@@ -18,6 +18,7 @@ ON_DYNALITE = {
     "skew": live.skew,
     "feed": feed.serving,
     "savings": feed.savings,
+    "viewer": viewer.measure,
     "mirror": mirror.rate,
     "mirror-crashes": mirror.crashes,
     "checkpoint-live": checkpoints.live,
