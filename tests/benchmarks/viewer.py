@@ -57,7 +57,7 @@ def long_workflow(page, url, rounds):
     for _ in range(rounds):
         page.goto("about:blank")
         start = time.monotonic()
-        assert sum(1 for _ in dynapoll.follow("20000", linger=0)) == 20_000
+        assert sum(1 for _ in dynapoll.follow("20000")) == 20_000
         read = time.monotonic()
         page.goto(f"{url}#workflow=20000")
         page.locator("#event-count", has_text="20,000").wait_for()
@@ -87,7 +87,7 @@ def long_list(page, url):
 def measure(options):
     from playwright.sync_api import sync_playwright
 
-    command = [*DYNAPOLL, "ui", "--linger", "0"]
+    command = [*DYNAPOLL, "ui"]
     with process(command) as ui, sync_playwright() as playwright, launch(playwright) as browser:
         url, page = ui.stdout.readline().strip(), browser.new_page(locale="en-GB")
         delay(page, url)

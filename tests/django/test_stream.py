@@ -26,7 +26,7 @@ settings.configure(
     ALLOWED_HOSTS=["127.0.0.1"],
     INSTALLED_APPS=["dynapoll.django"],
     MIDDLEWARE=["django.middleware.gzip.GZipMiddleware"],
-    DYNAPOLL={"interval": 0.05, "linger": 0},
+    DYNAPOLL={"interval": 0.05},
 )
 wsgi, asgi = get_wsgi_application(), get_asgi_application()
 

@@ -22,7 +22,7 @@ def messages(chunks):
 
 @contextlib.contextmanager
 def get(url, **headers):
-    """The response, whose connection is closed with the block. ``_`` in a header stands for ``-``."""
+    """The connection is closed with the block. ``_`` in a header stands for ``-``."""
     address = urlsplit(url)
     with contextlib.closing(http.client.HTTPConnection(address.netloc, timeout=20)) as connection:
         named = {name.replace("_", "-"): value for name, value in headers.items()}

@@ -39,7 +39,7 @@ def call(offset, name, status, **fields):
 
 
 def test_it_waits_then_grows_live_then_ends(dynapoll_table, make_viewer, page):
-    page.goto(make_viewer(linger=0).url("wf"))
+    page.goto(make_viewer().url("wf"))
     state, timeline = page.get_by_role("status"), rows(page, "timeline")
     expect(state).to_have_text("waiting")
     dynapoll_table.put(item(0, "agent_start", agent_name="triage"), call(100, "search", "started"))
@@ -244,7 +244,8 @@ def test_the_page_and_the_terminal_agree_on_spans(make_viewer, page):
         """async (cases) => {
             const { spansOf } = await import("./spans.js");
             const spans = (marks) => spansOf(marks.map((mark) => ({ mark })));
-            return JSON.stringify(JSON.parse(cases).map(spans), (k, v) => k == "events" ? undefined : v);
+            const bare = (name, value) => (name === "events" ? undefined : value);
+            return JSON.stringify(JSON.parse(cases).map(spans), bare);
         }""",
         json.dumps([list(map(attrs.asdict, marks)) for marks in cases]),
     )
@@ -276,7 +277,7 @@ def test_the_manuals_page_shows_each_event_once(dynapoll_table, page, serve):
     html, flask_app = re.findall(r"```(?:html|python\n# app\.py)\n(.*?)```", manual, re.DOTALL)
     names = {"__name__": "app"}
     exec(flask_app, names)
-    dynapoll.configure(interval=0.05, linger=0)
+    dynapoll.configure(interval=0.05)
     dynapoll_table.put(item(10, "first", "order-1"), item(30, "second", "order-1"))
 
     def answer(exchange):

@@ -9,7 +9,7 @@ import dynapoll
 from tests.support.servers import eventually
 from tests.support.sse import messages, pollers
 
-QUICK = {"interval": 0.01, "recheck_after": 0.02, "linger": 0}
+QUICK = {"interval": 0.01, "recheck_after": 0.02}
 
 
 @pytest.fixture
