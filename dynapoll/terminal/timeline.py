@@ -20,8 +20,10 @@ _NOTE_WIDTH = 16
 class Timeline:
     def __init__(self) -> None:
         self._marks: deque[Mark] = deque(maxlen=_MOST_MARKS)
+        self._latest = 0.0
 
     def add(self, event: DynamoDbEvent, at: float) -> None:
+        self._latest = max(self._latest, at)
         if (mark := mark_of(event, at)) is not None:
             self._marks.append(mark)
 
@@ -32,7 +34,9 @@ class Timeline:
             yield [(f"The last {_MOST_ROWS} spans and calls:", "dim")]
         if not rows:
             return
-        first, last = min(row.start for row in rows), max(mark.at for mark in self._marks)
+        first = min(row.start for row in rows)
+        # A span that hasn't ended has lasted until the last event, at least.
+        last = max(self._latest if row.end is None else row.end for row in rows)
         labels, most = Column(), max(width * 2 // 5, 10)
         labelled = list(_by_agent(rows))
         widest = max(wcswidth(labels.cell(label, most)) for label, _ in labelled)

@@ -111,7 +111,8 @@ class _Request(BaseHTTPRequestHandler):
             stream = _ViewerStream(workflow_id, self.server.config)
         except InputError as error:
             return self._say(400, str(error))
-        if not self.server.streams.acquire(blocking=False):
+        # A page that has just been left holds its place for two more heartbeats.
+        if not self.server.streams.acquire(timeout=3 * _HEARTBEAT):
             return self._say(
                 503, f"The viewer follows {MOST_STREAMS} workflows at a time. Close another tab."
             )

@@ -145,10 +145,10 @@ def test_the_terminal_view_and_its_timeline(moto_table, on_terminal):
         "2026-01-01 10:00:05.000  workflow_complete",
         "",
         "wf completed: 7 events in 5.0 s",
-        f"{'planner':11} {'█' * 70} 4.0 s",
-        f"{'  erp.stock':11} {' ' * 17}{'━' * 18}{' ' * 35} 1.0 s failed",
-        f"{'  erp.stock':11} {' ' * 52}{'┄' * 18} unfinished",
-        f"{'  erp.stock':11} {' ' * 61}━",
+        f"{'planner':11} {'█' * 56}{' ' * 14} 4.0 s",
+        f"{'  erp.stock':11} {' ' * 14}{'━' * 14}{' ' * 42} 1.0 s failed",
+        f"{'  erp.stock':11} {' ' * 42}{'┄' * 28} unfinished",
+        f"{'  erp.stock':11} {' ' * 49}━",
     ]
 
 

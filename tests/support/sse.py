@@ -7,11 +7,14 @@ import re
 import threading
 from urllib.parse import urlsplit
 
+from dynapoll._monotonic import real_monotonic
+
 
 def messages(chunks):
     """Each as a dict of its fields, with ``data`` parsed. Comments are passed over."""
-    rest = b""
+    rest, deadline = b"", real_monotonic() + 30
     for chunk in chunks:
+        assert real_monotonic() < deadline, "the stream went on and on"
         *whole, rest = (rest + chunk).split(b"\n\n")
         for block in whole:
             lines = re.split(r"\r\n|\r|\n", block.decode())

@@ -64,7 +64,7 @@ def test_a_click_shows_whole_items_and_a_reload_keeps_them(dynapoll_table, make_
     given = {"big": 10**37 + 1, "exact": Decimal("0.1" + "0" * 30 + "7"), "text": 'a\n"b"\\n: {é}'}
     error = "Traceback\n" + "x" * 5000 + " the end"
     items = [call(0, "pay", "started", input=given), call(5, "pay", "failed", error_message=error)]
-    dynapoll_table.put(*items, item(9, "note", empty=[{}, []]))
+    dynapoll_table.put(*items, item(9, "note", empty=[{}, []], log="a\n" * 100_000))
     page.goto(make_viewer().url("wf"))
     rows(page, "timeline").last.click()
     for _ in range(2):
@@ -74,6 +74,8 @@ def test_a_click_shows_whole_items_and_a_reload_keeps_them(dynapoll_table, make_
         page.reload()
     rows(page).last.click()
     expect(page.locator("pre")).to_contain_text('"empty": [ {}, [] ]')
+    assert json.loads(page.locator("pre").text_content())["log"] == "a\n" * 100_000
+    assert page.locator("pre *").count() < 1000
 
 
 def test_markup_in_an_id_or_an_item_stays_text(dynapoll_table, make_viewer, page):
@@ -139,6 +141,38 @@ def test_it_follows_the_newest_until_you_scroll_away(memory, make_viewer, page):
     memory.put(3004)
     expect(page.get_by_title("3004")).to_be_in_viewport()
 
+    page.get_by_label("Failed or late").check()
+    expect(page.get_by_title("1001")).to_be_in_viewport()
+    page.get_by_title("1001").click()
+    page.get_by_label("Failed or late").uncheck()
+    expect(page.get_by_title("1002")).to_be_in_viewport()
+
+
+def test_a_long_timeline_follows_whichever_agent_is_at_work(dynalite_table, make_viewer, page):
+    hours = 7_200_000
+    helper = [
+        call(hours + n * 1000, f"step{n}", "completed") | {"agent_name": "helper"}
+        for n in range(70)
+    ]
+    dynalite_table.put_items([call(0, "plan", "completed"), *helper])
+    page.goto(make_viewer().url("wf"))
+    expect(page.get_by_title("step69")).to_be_in_viewport()
+    expect(page.locator("#axis")).to_contain_text("2:01:0")
+    dynalite_table.put_items([call(hours + 99_000, "answer", "completed")])
+    expect(page.get_by_title("answer")).to_be_in_viewport()
+
+    page.get_by_title("step0").click()
+    for _ in range(2):  # Past the helper's heading
+        page.keyboard.press("ArrowUp")
+    expect(page.locator("#detail-title")).to_have_text("answer")
+
+
+def test_a_call_that_hung_reaches_to_the_last_event(dynapoll_table, make_viewer, page):
+    dynapoll_table.put(call(0, "hang", "started"), item(300_000, "workflow_error"))
+    page.goto(make_viewer().url("wf"))
+    expect(rows(page, "timeline").last).to_have_text("hangunfinished")
+    expect(page.locator("#axis")).to_contain_text("04:00")
+
 
 def test_the_list_filters_and_back_returns_to_it_by_keyboard(dynapoll_table, make_viewer, page):
     dynapoll_table.put(
@@ -174,6 +208,9 @@ def test_the_list_filters_and_back_returns_to_it_by_keyboard(dynapoll_table, mak
     page.keyboard.type("/CAFÉ")
     expect(keys(page)).to_have_text(["09:00:09.000"])
 
+    expect(page.get_by_role("link", name="Workflows")).to_have_attribute(
+        "href", re.compile("ORDER")
+    )
     page.go_back()
     expect(listed).to_have_count(2)
     eventually(lambda: not pollers())

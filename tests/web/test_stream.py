@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import subprocess
+import sys
 
 import pytest
 
@@ -110,6 +112,22 @@ def test_heartbeats_go_on_while_a_request_hangs(memory):
         assert take(chunks, 3) == [b":\n\n"] * 3
         gate.wait_until_reached()
     gate.open()
+
+
+AT_EXIT = """
+import atexit
+atexit.register(lambda: print(*chunks))  # It runs after dynapoll's own, which stops the pollers.
+import dynapoll
+chunks = dynapoll.event_stream("wf")
+while b"data" not in next(chunks):
+    pass
+"""
+
+
+def test_a_server_that_exits_does_not_tell_the_browser_to_stop(dynapoll_table):
+    dynapoll.emit("wf", "note")
+    result = subprocess.run([sys.executable, "-c", AT_EXIT], capture_output=True, timeout=60)
+    assert (result.stdout, result.stderr) == (b"\n", b"")
 
 
 def test_a_passing_error_is_only_logged(memory, connect, caplog):

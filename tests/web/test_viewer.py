@@ -68,8 +68,8 @@ def test_past_its_streams_it_refuses_more_and_still_serves_pages(memory, make_vi
         with get(f"{url}events?workflow=wf") as refusal:
             assert (refusal.status, b"Close another tab" in refusal.read()) == (503, True)
         assert status_of(url) == 200
-    eventually(lambda: not pollers())
     eventually(lambda: status_of(f"{url}events?workflow=wf") == 200)
+    eventually(lambda: not pollers())
 
 
 def test_closing_the_viewer_ends_its_streams(memory, make_viewer):

@@ -3,6 +3,8 @@
 import { byId, clockTime, dateAndTime, element, setText } from "./page.js";
 
 const TOKENS = /"[^"\\]*(?:\\.[^"\\]*)*"|\{\}|\[\]|[^\s",:[\]{}]+|\S/g;
+// A longer item gets no colours or line breaks of ours: an element for each would take seconds.
+const LONGEST_DRESSED = 50_000;
 let shown = [];
 
 /** `events` has the chosen one first, or is empty. */
@@ -34,19 +36,19 @@ function heading(event, isPaired) {
 
 /** Works on the text, since JSON.parse would round numbers. */
 function indented(json) {
-  const block = element("pre", "");
   const tokens = json.match(TOKENS);
+  const isDressed = json.length <= LONGEST_DRESSED;
   let depth = 0;
   const newLine = (change) => `\n${"  ".repeat((depth += change))}`;
-  for (const [at, token] of tokens.entries()) {
-    if (token === "{" || token === "[") block.append(token + newLine(1));
-    else if (token === "}" || token === "]") block.append(newLine(-1) + token);
-    else if (token === ",") block.append(token + newLine(0));
-    else if (token === ":") block.append(": ");
-    else if (token[0] !== '"') block.append(token);
-    else block.append(tokens[at + 1] === ":" ? element("b", "", unescaped(token)) : text(token));
-  }
-  return block;
+  const parts = tokens.map((token, at) => {
+    if (token === "{" || token === "[") return token + newLine(1);
+    if (token === "}" || token === "]") return newLine(-1) + token;
+    if (token === ",") return token + newLine(0);
+    if (token[0] !== '"') return token === ":" ? ": " : token;
+    if (!isDressed) return unescaped(token);
+    return tokens[at + 1] === ":" ? element("b", "", unescaped(token)) : text(token);
+  });
+  return element("pre", "", ...(isDressed ? parts : [parts.join("")]));
 }
 
 /** With its letters as letters, not as \u escapes. */

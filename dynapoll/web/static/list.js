@@ -17,9 +17,6 @@ filter.oninput = stateFilter.onchange = () => {
   keepInAddress({ filter: filter.value, state: stateFilter.value });
   show();
 };
-filter.onkeydown = (event) => {
-  if (event.key === "ArrowDown" || event.key === "Enter") byId("workflows").focus();
-};
 byId("rescan").onclick = () => refresh({ rescan: 1 });
 
 export async function open(address, signal) {
@@ -59,6 +56,7 @@ function newestFirst(one, other) {
 }
 
 function show() {
+  byId("back").href = addressOf({ filter: filter.value, state: stateFilter.value });
   const { workflows, table = "dynapoll", age } = known;
   const fits = hasWords(filter.value);
   const shown = workflows.filter(
@@ -71,7 +69,7 @@ function show() {
   setText("workflow-count", countOf(shown.length, workflows.length) + more);
   setText("scanned", age === null ? (known.scanning ? "Scanning…" : "") : scanned(age));
   const none = age !== null ? "The table has no workflows yet." : known.error ? "" : "Reading…";
-  rows.show(shown, workflows.length ? "No workflow matches." : none);
+  rows.show(shown, { textIfEmpty: workflows.length ? "No workflow matches." : none });
 }
 
 const scanned = (age) => (age < 10 ? "Scanned just now" : `Scanned ${duration(age)} ago`);

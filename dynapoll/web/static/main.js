@@ -18,9 +18,11 @@ function route() {
 
 addEventListener("hashchange", route);
 addEventListener("keydown", (event) => {
-  if (event.key === "/" && event.target.type !== "search") {
+  const filter = document.querySelector("main:not([hidden]) [type=search]");
+  const isInFilter = event.target === filter;
+  if (isInFilter ? ["ArrowDown", "Enter"].includes(event.key) : event.key === "/") {
     event.preventDefault();
-    document.querySelector("main:not([hidden]) [type=search]").focus();
+    (isInFilter ? filter.closest(".panel").querySelector(".rows") : filter).focus();
   }
 });
 route();

@@ -11,6 +11,7 @@ export class Rows {
   #sheet = element("div", "sheet");
   #options;
   #items = [];
+  #newest = -1;
   // By index. A row outlives a redraw, or a click that straddles one would be lost.
   #drawn = new Map();
   #cursorKey = null;
@@ -20,7 +21,7 @@ export class Rows {
   /**
    * `keyOf(item)` identifies an item, and `draw(row, item)` fills its row.
    * `choose(item)` is called for a click or Enter, and `move(item)` for the arrow keys.
-   * With `onFollow(isFollowing)`, the list keeps to its end until the user scrolls away.
+   * With `onFollow(isFollowing)`, the list keeps its newest in sight until the user scrolls away.
    * `beforeDraw(items)` is told which are in sight. `signal` ends it all.
    */
   constructor(view, options) {
@@ -37,11 +38,11 @@ export class Rows {
   }
 
   /** The row at the top stays there, whatever is added above it. */
-  show(items, textIfEmpty = "") {
+  show(items, { textIfEmpty = "", newest = items.length - 1 }) {
     this.#noticeScroll();
     const top = Math.floor(this.#scrolledTo / HEIGHT);
     const anchor = this.#scrolledTo > 0 && this.#items[top];
-    this.#items = items;
+    [this.#items, this.#newest] = [items, newest];
     this.#sheet.style.height = `${items.length * HEIGHT}px`;
     this.#view.dataset.note = items.length ? "" : textIfEmpty;
     const moved = anchor ? this.#indexOf(this.#options.keyOf(anchor)) : -1;
@@ -55,8 +56,7 @@ export class Rows {
     const index = this.#indexOf(key);
     if (index >= 0) {
       this.#setFollowing(false);
-      const lowest = (index + 1) * HEIGHT - this.#view.clientHeight;
-      this.#scrolledTo = Math.min(Math.max(this.#scrolledTo, lowest), index * HEIGHT);
+      this.#bringIntoSight(index);
     }
     this.#settle();
   }
@@ -64,6 +64,11 @@ export class Rows {
   follow() {
     this.#setFollowing(true);
     this.#settle();
+  }
+
+  #bringIntoSight(index) {
+    const least = (index + 1) * HEIGHT - this.#view.clientHeight;
+    this.#scrolledTo = Math.min(Math.max(this.#scrolledTo, least), index * HEIGHT);
   }
 
   #indexOf(key) {
@@ -85,16 +90,17 @@ export class Rows {
     const end = scrollHeight - clientHeight;
     if (!clientHeight || Math.abs(scrollTop - Math.min(this.#scrolledTo, end)) < 1) return false;
     this.#scrolledTo = scrollTop;
-    this.#setFollowing(scrollTop > end - 2);
+    const below = this.#newest * HEIGHT - scrollTop;
+    this.#setFollowing(below > -2 && below < clientHeight - HEIGHT + 2);
     return true;
   }
 
   #settle() {
     const view = this.#view;
     if (!view.clientHeight) return;
-    const wanted = this.#isFollowing ? view.scrollHeight : this.#scrolledTo;
+    if (this.#isFollowing) this.#bringIntoSight(this.#newest);
     // Setting it, even to what it is, would cut a smooth scroll short.
-    if (view.scrollTop !== wanted) view.scrollTop = wanted;
+    if (view.scrollTop !== this.#scrolledTo) view.scrollTop = this.#scrolledTo;
     this.#scrolledTo = view.scrollTop;
     this.#draw();
   }
@@ -146,13 +152,14 @@ export class Rows {
 
   #onKey(event) {
     if (!this.#items.length || event.altKey || event.ctrlKey || event.metaKey) return;
-    const at = this.#indexOf(this.#cursorKey);
+    const cursor = this.#indexOf(this.#cursorKey);
+    const at = this.#isFollowing && cursor !== this.#newest ? -1 : cursor;
     const last = this.#items.length - 1;
     const page = Math.floor(this.#view.clientHeight / HEIGHT);
     const step = { ArrowUp: -1, ArrowDown: 1, PageUp: -page, PageDown: page, Enter: 0 }[event.key];
     let index = { Home: 0, End: last }[event.key];
     if (step !== undefined) {
-      const entry = this.#isFollowing ? last : Math.ceil(this.#scrolledTo / HEIGHT);
+      const entry = this.#isFollowing ? this.#newest : Math.ceil(this.#scrolledTo / HEIGHT);
       index = Math.min(Math.max(at < 0 ? entry : at + step, 0), last);
     }
     if (index === undefined) return;

@@ -12,6 +12,7 @@ const ROOM_FOR_A_TICK = 90;
 export class Timeline {
   #lines = [];
   #spanOfEvent = new Map();
+  #newest = -1;
   #origin = 0;
   #latest = 0;
   #isLive = false;
@@ -19,13 +20,12 @@ export class Timeline {
   #length = 1;
 
   constructor({ choose, move, onFollow, signal }) {
-    const withEvent = (act) => (line) => act(line.events[0]);
     this.rows = new Rows(byId("timeline"), {
       keyOf: (line) => line.key,
       draw: (row, line) => this.#draw(row, line),
       beforeDraw: (lines) => this.#scale(lines),
-      choose: withEvent(choose),
-      move: withEvent(move),
+      choose: (line) => choose(line.events[0]),
+      move: (line) => line.isHeading || move(line.events[0]),
       onFollow,
       signal,
     });
@@ -40,8 +40,15 @@ export class Timeline {
     }
     this.#lines = underTheirAgents(spans);
     this.#origin = spans[0]?.start;
-    this.#latest = spans.reduce((most, span) => Math.max(most, span.end ?? span.start), 0);
+    this.#newest = this.#lines.indexOf(spans.at(-1));
+    // A span that hasn't ended has lasted until the last event, at least.
+    const reach = (span) => span.end ?? Math.max(span.start, events.at(-1).at ?? 0);
+    this.#latest = spans.reduce((most, span) => Math.max(most, reach(span)), 0);
     byId("timeline-panel").hidden = !spans.length;
+  }
+
+  get isLive() {
+    return this.#isLive;
   }
 
   /** While `now` is given, unfinished spans grow towards it. */
@@ -50,7 +57,7 @@ export class Timeline {
     if (this.#isLive && this.#lines.some((line) => line.end === null)) {
       this.#latest = Math.max(this.#latest, now);
     }
-    this.rows.show(this.#lines);
+    this.rows.show(this.#lines, { newest: this.#newest });
   }
 
   spanOf(event) {
@@ -70,8 +77,7 @@ export class Timeline {
     const before = from - this.#origin;
     for (let n = Math.ceil(before / step); n * step <= before + this.#length - least / 2; n++) {
       const seconds = n * step;
-      const text = step < 1 ? `${Number(seconds.toFixed(2))} s` : seconds ? duration(seconds) : "0";
-      ticks.push(element("span", "", text.replace(".0 s", " s")));
+      ticks.push(element("span", "", tickText(seconds, step)));
       ticks.at(-1).style.left = `${this.#percent(this.#origin + seconds)}%`;
     }
     byId("axis").replaceChildren(...ticks);
@@ -96,6 +102,13 @@ export class Timeline {
     if (events.some((event) => event.late)) note.prepend(element("span", "badge late", "late"), " ");
     row.replaceChildren(name, element("span", "track", bar), note);
   }
+}
+
+/** Seconds since the start: "1.5 s", or from a minute on as a stopwatch has it, "2:01:10". */
+function tickText(seconds, step) {
+  if (seconds < 60 && step < 60) return `${Number(seconds.toFixed(2))} s`;
+  const rest = new Date(Math.round(seconds * 1000)).toISOString().slice(14, step < 1 ? 22 : 19);
+  return seconds < 3600 ? rest : `${Math.floor(seconds / 3600)}:${rest}`;
 }
 
 /** A call goes under its agent's latest span, or under a mere heading if there has been none. */

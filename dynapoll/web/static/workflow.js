@@ -59,7 +59,7 @@ class WorkflowView {
     on(byId("newest"), "click", () => (this.#rows.follow(), byId("events").focus()));
     on(byId("close"), "click", () => this.#close());
     on(window, "keydown", (event) => event.key === "Escape" && event.target !== filter && this.#close());
-    const ticker = setInterval(() => this.#now() && this.#timeline.show(this.#now()), 250);
+    const ticker = setInterval(() => this.#timeline.isLive && this.#timeline.show(this.#now()), 250);
     on(signal, "abort", () => clearInterval(ticker));
 
     this.#show();
@@ -89,16 +89,16 @@ class WorkflowView {
 
   #choose(event) {
     this.#chosenKey = event?.key;
-    this.#mustPoint = true;
     this.#onChoice();
   }
 
   #close() {
-    if (byId("detail").contains(document.activeElement)) byId("events").focus();
+    if (!document.activeElement.matches(".rows")) byId("events").focus();
     this.#choose(null);
   }
 
   #onChoice() {
+    this.#mustPoint = true;
     const marked = onlyMarked.checked && "1";
     keepInAddress({ workflow: this.#id, event: this.#chosenKey, filter: filter.value, marked });
     this.#show();
@@ -141,7 +141,7 @@ class WorkflowView {
     );
     setText("event-count", countOf(shown.length, all.length));
     const none = this.#link.state === "live" ? "No events yet. They will appear as they come." : "";
-    this.#rows.show(shown, all.length ? "No event matches." : none);
+    this.#rows.show(shown, { textIfEmpty: all.length ? "No event matches." : none });
     this.#timeline.show(this.#now());
     if (this.#mustPoint && chosen) {
       this.#mustPoint = false;
