@@ -75,8 +75,9 @@ def test_every_public_name_and_setting_is_in_the_manual():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", read(page)):
-        target = read(page.parent / path if path else page)
-        headings = re.findall(r"^#+ (.*)", target, re.MULTILINE)
+        target = page.parent / path if path else page
+        assert target.is_file()
+        headings = re.findall(r"^#+ (.*)", read(target), re.MULTILINE) if anchor else []
         assert anchor in [
             "",
             *(re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings),

@@ -1,11 +1,12 @@
 """DynamoDB's typed wire values to Python values and back, exactly. Pure."""
 
 import json
-import re
-from base64 import b64decode, b64encode
+from base64 import b64encode
 from collections.abc import Mapping, Set
 from decimal import Context, Decimal, DecimalException, Inexact
-from typing import Any
+from typing import Any, TypedDict
+
+import msgspec
 
 from dynapoll._text import quoted
 from dynapoll.errors import InputError
@@ -14,85 +15,96 @@ Wire = dict[str, Any]
 
 DECODED = "DecodedItems"
 
-_ITEMS = re.compile(r'"Items"\s*:\s*\[\s*')
-_BARE_KEY = re.compile(r'(\{"(\w+)":\{"N":")[0-9]+"\}\}').match
-# Characters. Fewer objects than set off Python's collector.
-_CHUNK = 4000
 _MAX_DEPTH = 32
 _DIGITS = Context(prec=38, traps=[Inexact])
+# Items that are parsed together. A whole page's values at once would spill out of the CPU's cache.
+_CHUNK = 100
 
 
-def decode_page(text: str) -> Wire:
-    """The body of a query's reply, with its ``Items`` decoded and moved to ``DECODED``.
+class _Scalar(msgspec.Struct, gc=False, forbid_unknown_fields=True):
+    """Text or a number. Many tables have nothing else, and every member costs time."""
 
-    The items are parsed a few at a time. Parsing the whole page first would make some 50,000
-    small dicts, and collecting garbage among them costs a fifth of a backlog's CPU.
-    """
-    # Every attribute's value is an object, so nothing else in a reply can look like this.
-    if (opening := _ITEMS.search(text)) is None:
-        raise ValueError("no Items")
-    items, at = _bare_keys(text, opening.end())
-    # Items tend to open with the same attribute. A cut anywhere but between two wouldn't parse.
-    between_items = "}," + text[at : text.find(":", at) + 1]
-    while (cut := text.find(between_items, at + _CHUNK)) > 0:
+    S: str | None = None
+    N: str | None = None
+
+
+class Value(_Scalar):
+    """A wire value, of which one member is set. It parses several times faster than a dict."""
+
+    M: "dict[str, Value] | None" = None
+    L: "list[Value] | None" = None
+    BOOL: bool | None = None
+    NULL: bool | None = None
+    B: bytes | None = None
+    SS: set[str] | None = None
+    NS: list[str] | None = None
+    BS: set[bytes] | None = None
+
+
+class _Page(TypedDict, total=False):
+    """All of a query's or a scan's reply, since a user's botocore hooks see it too."""
+
+    Items: list[msgspec.Raw]
+    LastEvaluatedKey: Any
+    ConsumedCapacity: Any
+    Count: Any
+    ScannedCount: Any
+
+
+_parse_page = msgspec.json.Decoder(_Page).decode
+_parse_scalars = msgspec.json.Decoder(list[dict[str, _Scalar]]).decode
+_parse_values = msgspec.json.Decoder(list[dict[str, Value]]).decode
+
+
+def decode_page(body: bytes) -> Wire:
+    """The body of a query's reply, with its ``Items`` decoded and moved to ``DECODED``."""
+    page = _parse_page(body)
+    unparsed, items = page.pop("Items"), list[dict[str, Any]]()
+    for start in range(0, len(unparsed), _CHUNK):
+        chunk = b"[%b]" % b",".join(unparsed[start : start + _CHUNK])
         try:
-            chunk = json.loads(f"[{text[at : cut + 1]}]")
-        except ValueError:
-            break
-        items += map(decode_item, chunk)
-        at = cut + 2
-    page: Wire = json.loads(text[: opening.end()] + text[at:])
-    items += map(decode_item, page.pop("Items"))
-    return page | {DECODED: items}
-
-
-def _bare_keys(text: str, at: int) -> tuple[list[dict[str, Any]], int]:
-    """A keys-only page of whole numbers and where it ends, or else nothing and ``at``.
-
-    Every event's key is read several times more. With the wrapping struck out, such a page is a
-    plain list of numbers, which parses in a fraction of the time.
-    """
-    if first := _BARE_KEY(text, at):
-        end = text.find("]", at)
-        numbers = text[at + len(first[1]) : end].replace('"}},' + first[1], ",").removesuffix('"}}')
-        if end > 0 and numbers.replace(",", "").isdecimal():
-            name = first[2]
-            return [{name: key} for key in json.loads(f"[{numbers}]")], end
-    return [], at
+            items += map(unwrap_item, _parse_scalars(chunk))
+        except msgspec.ValidationError:
+            items += map(unwrap_item, _parse_values(chunk))
+    return {DECODED: items, **page}
 
 
 def decode_item(wire: Wire) -> dict[str, Any]:
-    item = wire.copy()  # Already the right size.
-    # Much of a backlog's time is spent here, so the two commonest types skip the call.
-    for name, value in wire.items():
-        if "S" in value:
-            item[name] = value["S"]
-        elif "N" in value and (digits := value["N"]).isdecimal():
-            item[name] = int(digits)
-        else:
-            item[name] = decode(value)
-    return item
+    return unwrap_item(msgspec.convert(wire, dict[str, Value]))
 
 
 def decode(wire: Wire) -> Any:
-    ((kind, value),) = wire.items()
-    match kind:
-        case "M":
-            return decode_item(value)
-        case "N":
-            return number(value)
-        case "S" | "BOOL":
-            return value
-        case "L":
-            return [decode(element) for element in value]
-        case "NULL":
+    return _unwrap(msgspec.convert(wire, Value))
+
+
+def unwrap_item(item: dict[str, Any]) -> dict[str, Any]:
+    """Replace each ``Value`` with what it stands for, in place."""
+    # Much of a backlog's time is spent here, so the two commonest types skip the call.
+    for name, value in item.items():
+        item[name] = value.S or (
+            int(value.N) if value.N and value.N.isdecimal() else _unwrap(value)
+        )
+    return item
+
+
+def _unwrap(value: _Scalar) -> Any:
+    if value.S is not None:
+        return value.S
+    if value.N is not None:
+        return number(value.N)
+    if isinstance(value, Value):
+        if value.M is not None:
+            return unwrap_item(value.M)
+        if value.L is not None:
+            return list(map(_unwrap, value.L))
+        if value.NS is not None:
+            return set(map(number, value.NS))
+        for plain in value.BOOL, value.B, value.SS, value.BS:
+            if plain is not None:
+                return plain
+        if value.NULL is not None:
             return None
-        case "B":
-            # Base64 in a reply's body, but bytes where botocore made the reply.
-            return b64decode(value) if isinstance(value, str) else value
-        case "SS" | "NS" | "BS":
-            return {decode({kind[0]: element}) for element in value}
-    raise ValueError(f"unknown DynamoDB type {quoted(kind)}")
+    raise ValueError("a value has no DynamoDB type")
 
 
 def number(text: str) -> int | Decimal:

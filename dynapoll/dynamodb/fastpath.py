@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from botocore.client import BaseClient
     from botocore.model import OperationModel
 
-# Where a reply has its body as text, for its caller to parse.
+# Where a reply has its body, for its caller to parse.
 UNPARSED = "Unparsed"
 # The operations whose replies skip botocore's parser, and what parses each instead.
-_PARSERS: dict[str, Callable[[str], Wire]] = {
+_PARSERS: dict[str, Callable[[bytes], Wire]] = {
     "Query": decode_page,
     "Scan": decode_page,
-    "GetRecords": lambda text: {UNPARSED: text},
+    "GetRecords": lambda body: {UNPARSED: body},
 }
 
 # Unlike a threading.local, this tells greenlets apart even if gevent arrives after it.
@@ -92,7 +92,7 @@ def _parse(
     if status != 200 or (parse := _PARSERS.get(operation_model.name)) is None:
         return
     try:
-        customized_response_dict.update(parse(body.decode()))
-    except (ValueError, LookupError, TypeError, AttributeError):
+        customized_response_dict.update(parse(body))
+    except (ValueError, KeyError):
         return  # Not a page of items. botocore can make of it what it will.
     response_dict["body"] = b"{}"

@@ -1,6 +1,7 @@
 """The events of a workflow or a table, as receivers get them."""
 
 import json
+import os
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, TypeAlias, TypeVar
@@ -128,12 +129,25 @@ _CLASSES: dict[str | None, type[DynamoDbEvent]] = {
 }
 
 
+class _Draft(DynamoDbEvent):
+    """An event that isn't frozen yet. Setting a frozen one's members costs four times as much."""
+
+    __slots__ = ()
+    __init__ = object.__init__
+    __setattr__ = object.__setattr__
+    __delattr__ = object.__delattr__
+
+
 def make_event(config: Config, workflow_id: Key, item: dict[str, Any], late: bool) -> DynamoDbEvent:
     if not isinstance(kind := item.get(config.type_attribute), str):
         kind = None
-    terminal = kind in config.complete_types or kind in config.error_types
-    cls = _CLASSES.get(kind, DynamoDbEvent)
-    return cls(workflow_id, item[config.sort_key], kind, item, late, terminal)
+    event: Any = _Draft()
+    event.workflow_id, event.timestamp = workflow_id, item[config.sort_key]
+    event.event_type, event.data, event.late = kind, item, late
+    event.is_terminal = kind in config.complete_types or kind in config.error_types
+    event.action = event.previous = event.written_at = event.record_id = None
+    event.__class__ = _CLASSES.get(kind, DynamoDbEvent)
+    return event  # type: ignore[no-any-return]
 
 
 def make_table_event(
@@ -148,12 +162,14 @@ def make_table_event(
     # Not by way of make_event, since a call for each event shows in a backlog's CPU.
     if not isinstance(kind := item.get(config.type_attribute), str):
         kind = None
-    terminal = kind in config.complete_types or kind in config.error_types
-    partition, sort = item[keys[0]], keys[1] and item[keys[1]]
-    cls = _CLASSES.get(kind, DynamoDbEvent)
-    return cls(
-        partition, sort, kind, item, False, terminal, action, previous, written_at, record_id
-    )
+    event: Any = _Draft()
+    event.workflow_id, event.timestamp = item[keys[0]], keys[1] and item[keys[1]]
+    event.event_type, event.data, event.late = kind, item, False
+    event.is_terminal = kind in config.complete_types or kind in config.error_types
+    event.action, event.previous = action, previous
+    event.written_at, event.record_id = written_at, record_id
+    event.__class__ = _CLASSES.get(kind, DynamoDbEvent)
+    return event  # type: ignore[no-any-return]
 
 
 def kind_of(key: object) -> str | None:
@@ -191,31 +207,31 @@ def check_workflow_id(workflow_id: object) -> None:
 
 
 def to_json(value: object) -> str:
-    match value:
-        case dict():
-            pairs = (f"{json.dumps(name)}: {to_json(inner)}" for name, inner in value.items())
-            return "{" + ", ".join(pairs) + "}"
-        case list() | set():
-            return "[" + ", ".join(map(to_json, _ordered(value))) + "]"
-        case Decimal():
-            return str(value)
-        case bytes():
-            return f'"{to_base64(value)}"'
-    return json.dumps(value)
+    return _encode(value).replace(f'"{_BARE}', "").replace(f'{_BARE}"', "")
+
+
+def _stand_in(value: Decimal | bytes | set[Any]) -> object:
+    if isinstance(value, Decimal):
+        return f"{_BARE}{value}{_BARE}"
+    return to_base64(value) if isinstance(value, bytes) else sorted(value)
+
+
+# json can't write a Decimal as a number, so it goes as text between two of these, which no item
+# can foresee. They are then struck out, with the quotes.
+_BARE = os.urandom(16).hex()
+_encode = json.JSONEncoder(default=_stand_in, check_circular=False).encode
 
 
 def _plain(value: object) -> object:
     match value:
         case dict():
             return {name: _plain(inner) for name, inner in value.items()}
-        case list() | set():
-            return [_plain(inner) for inner in _ordered(value)]
+        case list():
+            return list(map(_plain, value))
+        case set():
+            return list(map(_plain, sorted(value)))
         case Decimal():
             return float(value) if Decimal(repr(float(value))) == value else str(value)
         case bytes():
             return to_base64(value)
     return value
-
-
-def _ordered(values: list[Any] | set[Any]) -> list[Any]:
-    return sorted(values) if isinstance(values, set) else values

@@ -77,18 +77,21 @@ class CallbackRun(Run[E], Generic[E]):
         super()._load()
 
     def _deliver(self, events: Iterator[E]) -> None:
-        signal, sender, counts = (
-            self._audience.on_event,
-            self._audience.sender,
-            self._machine.counts,
-        )
+        signal, sender = self._audience.on_event, self._audience.sender
+        counts, receivers = self._machine.counts, signal.receivers
+        version, keys = None, []
         for event in events:
             if signal.is_muted:
                 continue
             taken = False
             failures = []
             topic = getattr(event, "workflow_id", None) if signal.by_topic else None
-            for receiver in signal.receivers_for(sender, topic):
+            # As signal.receivers_for does, which for each event would add a tenth to a backlog.
+            if topic is not None or version is not signal.version:
+                version, keys = signal.version, signal.keys_for(sender, topic)
+            for key in keys:
+                if (reference := receivers.get(key)) is None or (receiver := reference()) is None:
+                    continue
                 if not taken:
                     taken = True
                     counts.events += 1

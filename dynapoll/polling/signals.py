@@ -77,6 +77,8 @@ class PollerSignal(blinker.Signal):
         # Guards adding and dropping a topic. Readers don't take it.
         self._topics_lock = ForkSafeLock()
         self._places = itertools.count()
+        # A new object after each change of receivers.
+        self.version = object()
 
     def connect(self, receiver: F, sender: Any = blinker.ANY, weak: bool = True) -> F:
         """Connect as blinker does. A lambda or local function needs ``weak=False`` to last."""
@@ -132,27 +134,36 @@ class PollerSignal(blinker.Signal):
         self, sender: Any, topic: Hashable = None
     ) -> Generator[Callable[..., Any], None, None]:
         """Each receiver is looked up as its turn comes, so one that has just left is skipped."""
-        receivers, anyone = self.receivers, id(blinker.ANY)
+        for key in self.keys_for(sender, topic):
+            if (receiver := self.receivers.get(key, _nothing)()) is not None:
+                yield receiver
+
+    def keys_for(self, sender: Any, topic: Hashable = None) -> list[Any]:
+        """Keys of ``receivers``, in order. They hold good for as long as ``version`` does."""
+        anyone = id(blinker.ANY)
         keys: Any = self._for_all.copy()
         if topic is not None and (wanting := self.by_topic.get(topic)):
             places = keys | wanting
             keys = sorted(places, key=places.__getitem__) if keys else places
-        for key in keys:
-            if key[1] == anyone or (key[1] == id(sender) and (key[0], anyone) not in receivers):
-                reference = receivers.get(key)
-                if reference is not None and (receiver := reference()) is not None:
-                    yield receiver
+        return [
+            key
+            for key in keys
+            if key[1] == anyone or (key[1] == id(sender) and (key[0], anyone) not in self.receivers)
+        ]
 
     def has_receivers_for(self, sender: Any) -> bool:
         return bool(self.by_topic) or next(self.receivers_for(sender), None) is not None
 
     def _announce(self, receiver: Callable[..., Any], sender: Any, weak: bool) -> None:
+        self.version = object()
         self._on_change()
         self.receiver_connected.send(self, receiver=receiver, sender=sender, weak=weak)
 
     def _drop(self, key: Any) -> bool:
         self._for_all.pop(key, None)
-        return self.receivers.pop(key, None) is not None
+        was_there = self.receivers.pop(key, None) is not None
+        self.version = object()
+        return was_there
 
     def _take_off(self, receiver: Callable[..., Any], sender: Any, keys: list[Any]) -> None:
         if any([self._drop(key) for key in keys]):  # noqa: C419 - drop them all

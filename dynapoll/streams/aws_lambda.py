@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import msgspec
+
 from dynapoll._text import quoted
 from dynapoll.config import Config
 from dynapoll.config.loader import resolve
@@ -11,7 +13,7 @@ from dynapoll.dynamodb.codec import Wire
 from dynapoll.errors import ConfigError, InputError
 from dynapoll.events import DynamoDbEvent
 from dynapoll.polling.signals import check_callback, only_of_types
-from dynapoll.streams.records import action_of, record_event
+from dynapoll.streams.records import Batch, action_of, record_event
 from dynapoll.streams.requests import KeyNames
 
 logger = logging.getLogger("dynapoll")
@@ -53,17 +55,15 @@ def _events(batch: Any, config: Config) -> list[tuple[str, DynamoDbEvent]]:
     try:
         return [
             (
-                record["dynamodb"]["SequenceNumber"],
-                record_event(
-                    record, action, config, _key_names(record["dynamodb"]["Keys"], config)
-                ),
+                record.dynamodb.sequence_number,
+                record_event(record, action, config, _key_names(record.dynamodb.keys, config)),
             )
-            for record in batch["Records"]
+            for record in msgspec.convert(batch, Batch).records
             if (action := action_of(record)) in config.actions
         ]
     except ConfigError:
         raise
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as cause:
+    except (LookupError, ValueError, ArithmeticError) as cause:
         raise InputError(
             f"This Lambda event isn't a batch of DynamoDB stream records: {quoted(batch)}. "
             "Give the function an event source mapping on the table's stream, and no other trigger."

@@ -109,19 +109,22 @@ class Reader:
 
     def _get_records(self, request: requests.GetRecords) -> requests.Records:
         reply = call_stream(self._table, "get_records", ShardIterator=request.iterator)
-        page = records.RecordsPage(reply[UNPARSED])
+        page = records.parse_batch(reply[UNPARSED])
         config, keys, actions = self._config, request.keys, self._config.actions
         after, since = int(request.after or -1), request.since or 0
         events, places, place = [], [], None
-        for record in page:
-            write = record["dynamodb"]
-            place = write["SequenceNumber"], write["ApproximateCreationDateTime"]
+        for record in page.records:
+            write = record.dynamodb
+            if write.approximate_creation_date_time is None:
+                raise ValueError("a record has no time")
+            place = write.sequence_number, write.approximate_creation_date_time
             is_new = place[1] >= since and int(place[0]) > after
             if is_new and (action := records.action_of(record)) in actions:
                 events.append(records.record_event(record, action, config, keys))
                 places.append(place)
         is_large = len(reply[UNPARSED]) >= _LARGE_BYTES
-        return requests.Records(date_of(reply), events, places, place, page.next_iterator, is_large)
+        following = page.next_shard_iterator or None
+        return requests.Records(date_of(reply), events, places, place, following, is_large)
 
     def _scan(self, request: requests.Scan, limit: int | None) -> requests.Items:
         params: Wire = {"Limit": limit} if limit else {}

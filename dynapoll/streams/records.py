@@ -1,70 +1,68 @@
 """A stream's records and a scan's items, as events. Pure."""
 
+import copy
 import functools
 import hashlib
 import json
-import re
-from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
+
 from dynapoll.config import Config
-from dynapoll.dynamodb.codec import Wire, decode_item
+from dynapoll.dynamodb.codec import Value, unwrap_item
 from dynapoll.events import DynamoDbEvent, make_table_event
 from dynapoll.streams.requests import KeyNames
 
 _ACTIONS = {"INSERT": "insert", "MODIFY": "modify", "REMOVE": "remove"}
 _EXPIRY = "dynamodb.amazonaws.com"
-_RECORDS = re.compile(r'"Records"\s*:\s*\[\s*').search
-_SEPARATOR = re.compile(r"[\s,]*").match
-_parse_at = json.JSONDecoder().raw_decode
 
 
-class RecordsPage:
-    """The body of a ``GetRecords`` reply, which parses a record at a time as it is iterated.
-
-    Parsing it whole would make some 20,000 small dicts, and cost half as much CPU again.
-    """
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-        # Known once it has been iterated. None at the end of a closed shard.
-        self.next_iterator: str | None = None
-
-    def __iter__(self) -> Iterator[Wire]:
-        # Every attribute's value is an object, so nothing else in a reply can look like this.
-        if (opening := _RECORDS(text := self._text)) is None:
-            raise ValueError("no Records")  # It mustn't pass for the end of the shard.
-        at = opening.end()
-        while text[at] != "]":
-            record, at = _parse_at(text, at)
-            yield record
-            at = _SEPARATOR(text, at).end()  # type: ignore[union-attr]
-        rest = json.loads(text[: opening.end()] + text[at:])
-        self.next_iterator = rest.get("NextShardIterator") or None
+class Write(msgspec.Struct, rename="pascal", gc=False):
+    keys: dict[str, Value]
+    sequence_number: str
+    approximate_creation_date_time: float | None = None
+    new_image: dict[str, Value] | None = None
+    old_image: dict[str, Value] | None = None
 
 
-def action_of(record: Wire) -> str:
-    action = _ACTIONS[record["eventName"]]
-    if action == "remove" and (who := record.get("userIdentity")):
+class Record(msgspec.Struct, rename="camel", gc=False):
+    event_name: str
+    dynamodb: Write
+    event_id: str | None = msgspec.field(default=None, name="eventID")
+    user_identity: dict[str, Any] | None = None
+
+
+class Batch(msgspec.Struct, rename="pascal"):
+    """A ``GetRecords`` reply, or a Lambda event."""
+
+    # Required, or any object would pass for the end of a shard.
+    records: list[Record]
+    next_shard_iterator: str | None = None
+
+
+parse_batch = msgspec.json.Decoder(Batch).decode
+
+
+def action_of(record: Record) -> str:
+    action = _ACTIONS[record.event_name]
+    if action == "remove" and (who := record.user_identity):
         # The API and Lambda spell it differently.
         return "expire" if _EXPIRY in {who.get("PrincipalId"), who.get("principalId")} else action
     return action
 
 
-def record_event(record: Wire, action: str, config: Config, keys: KeyNames) -> DynamoDbEvent:
-    write = record["dynamodb"]
-    old = write.get("OldImage")
-    item = old if action in {"remove", "expire"} else write.get("NewImage")
-    return make_table_event(
-        config,
-        keys,
-        decode_item(item or write["Keys"]),
-        action,
-        decode_item(old) if old else None,
-        _time(write.get("ApproximateCreationDateTime")),
-        record.get("eventID") or write["SequenceNumber"],
-    )
+def record_event(record: Record, action: str, config: Config, keys: KeyNames) -> DynamoDbEvent:
+    """Uses the record up."""
+    write = record.dynamodb
+    old = unwrap_item(write.old_image) if write.old_image else None
+    if old and action in {"remove", "expire"}:
+        item = copy.deepcopy(old)
+    else:
+        item = unwrap_item(write.new_image or write.keys)
+    at = _time(write.approximate_creation_date_time)
+    record_id = record.event_id or write.sequence_number
+    return make_table_event(config, keys, item, action, old, at, record_id)
 
 
 def backfill_event(item: dict[str, Any], config: Config, keys: KeyNames) -> DynamoDbEvent:

@@ -37,7 +37,8 @@ class Console:
         return shutil.get_terminal_size((100, 24)).columns
 
     def text(self, line: str) -> None:
-        self._write(self._out, [(line, None)])
+        self._out.write(f"{line}\n")
+        self._out.flush()
 
     def line(self, cells: Iterable[Cell]) -> None:
         self._write(self._out, cells)

@@ -127,8 +127,9 @@ class _View:
             self._summary.add(event)
         if self._types and event.event_type not in self._types:
             return
-        if not all(condition.holds_for(event.data) for condition in self._request.where):
-            return
+        for condition in self._request.where:
+            if not condition.holds_for(event.data):
+                return
         self.has_printed = True
         if self.for_people:
             for line in self._lines.draw(event, self._console.width):

@@ -48,9 +48,6 @@ class WorkflowSource:
         request = partial(finding_keys, self._schema, read, keep_sort_key=has_position)
         return Read(request, partial(self._answer, lane), partial(self._failed, lane), lane == POLL)
 
-    def delivered(self, event: DynamoDbEvent) -> None:
-        self._cursor.delivered(event)
-
     def finish(self, reason: StopReason, now: float) -> None:
         self._cursor.finish(reason, now)
 
@@ -77,6 +74,7 @@ class WorkflowSource:
 
     def _start_at(self, position: Position, since: PendingStart | None) -> None:
         self._cursor = Cursor(LookBack.of(self._config), self._config.error_types, position, since)
+        self.delivered = self._cursor.delivered
 
     def _answer(self, lane: str, answer: tuple[Schema, Reply]) -> None:
         self._schema, reply = answer

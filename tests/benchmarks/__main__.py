@@ -7,15 +7,27 @@ from importlib.metadata import version
 from pathlib import Path
 
 import dynapoll
-from tests.benchmarks import backlog, checkpoints, feed, feed_live, live, mirror, streams, viewer
+from tests.benchmarks import (
+    backlog,
+    checkpoints,
+    costs,
+    feed,
+    feed_live,
+    live,
+    mirror,
+    streams,
+    viewer,
+)
 from tests.support import servers
 
 ON_DYNALITE = {
     "backlog": backlog.beside_peers,
+    "tail": backlog.tail,
     "scale": backlog.at_scale,
     "idle": backlog.idle,
     "latency": live.latency,
     "skew": live.skew,
+    "quiet": costs.quiet,
     "feed": feed.serving,
     "savings": feed.savings,
     "viewer": viewer.measure,

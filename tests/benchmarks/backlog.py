@@ -5,6 +5,7 @@ import statistics
 import sys
 import threading
 import time
+from contextlib import redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
 
@@ -58,10 +59,35 @@ def beside_peers(options):
     cpu = {name: [result[0] for result in results] for name, results in runs.items()}
     for name, values in cpu.items():
         gain = spread(ratios(cpu["boto3 resource"], values), 1)
-        report(name, f"{spread(values, 1)} µs an event; boto3 takes {gain} times that")
+        share = spread(ratios(values, cpu["pydynox"]))
+        report(name, f"{spread(values, 1)} µs; boto3 takes {gain} times that; {share} of pydynox")
     if options.chart:
         medians = {name: statistics.median(values) for name, values in cpu.items()}
         Path(options.chart).write_text(chart.bars(medians), encoding="utf-8")
+
+
+def tail_to_a_file():
+    """Microseconds of CPU an event, for the command in a process that is warmed up."""
+    from dynapoll.__main__ import main
+
+    for count in 25, 20_000:
+        sys.argv[1:], start = ["tail", str(count), "--json"], time.process_time()
+        with open("events.jsonl", "w") as file, redirect_stdout(file), suppress(SystemExit):
+            main()
+    cpu = time.process_time() - start
+    assert len(Path("events.jsonl").read_bytes().splitlines()) == count
+    return cpu / count * 1e6
+
+
+def tail(options):
+    fill(25), fill(20_000)
+    contestants = {
+        "follow": lambda: apart(read, "dynapoll, follow", 20_000)[0],
+        "tail --json": partial(apart, tail_to_a_file),
+    }
+    runs = interleaved(options.rounds, contestants)
+    for name, values in runs.items():
+        report(name, f"{spread(values, 1)} µs, {spread(ratios(values, runs['follow']))} times")
 
 
 def at_scale(options):
