@@ -33,6 +33,8 @@ def isolated(monkeypatch, tmp_path):
             ("AWS_", "DYNAPOLL_", "PYTHONUNBUFFERED", "NO_COLOR")
         ) or name.lower().endswith("_proxy"):
             monkeypatch.delenv(name)
+    # Or every child process would compile the package afresh.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
     for name, value in {
         "AWS_ACCESS_KEY_ID": "fake",
         "AWS_SECRET_ACCESS_KEY": "fake",

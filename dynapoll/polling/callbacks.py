@@ -88,7 +88,8 @@ class CallbackRun(Run[E], Generic[E]):
             topic = getattr(event, "workflow_id", None) if signal.by_topic else None
             # As signal.receivers_for does, which for each event would add a tenth to a backlog.
             if topic is not None or version is not signal.version:
-                version, keys = signal.version, signal.keys_for(sender, topic)
+                version = signal.version if topic is None else None
+                keys = signal.keys_for(sender, topic)
             for key in keys:
                 if (reference := receivers.get(key)) is None or (receiver := reference()) is None:
                     continue

@@ -77,7 +77,7 @@ class PollerSignal(blinker.Signal):
         # Guards adding and dropping a topic. Readers don't take it.
         self._topics_lock = ForkSafeLock()
         self._places = itertools.count()
-        # A new object after each change of receivers.
+        # A new object whenever a receiver has come.
         self.version = object()
 
     def connect(self, receiver: F, sender: Any = blinker.ANY, weak: bool = True) -> F:
@@ -139,7 +139,7 @@ class PollerSignal(blinker.Signal):
                 yield receiver
 
     def keys_for(self, sender: Any, topic: Hashable = None) -> list[Any]:
-        """Keys of ``receivers``, in order. They hold good for as long as ``version`` does."""
+        """Keys of ``receivers``, in order. They lack none for as long as ``version`` lasts."""
         anyone = id(blinker.ANY)
         keys: Any = self._for_all.copy()
         if topic is not None and (wanting := self.by_topic.get(topic)):
@@ -161,9 +161,7 @@ class PollerSignal(blinker.Signal):
 
     def _drop(self, key: Any) -> bool:
         self._for_all.pop(key, None)
-        was_there = self.receivers.pop(key, None) is not None
-        self.version = object()
-        return was_there
+        return self.receivers.pop(key, None) is not None
 
     def _take_off(self, receiver: Callable[..., Any], sender: Any, keys: list[Any]) -> None:
         if any([self._drop(key) for key in keys]):  # noqa: C419 - drop them all

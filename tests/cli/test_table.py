@@ -43,6 +43,17 @@ def test_piped_it_prints_items_past_a_failed_workflow_and_resumes(history):
     assert printed(invoke(*flags)) == []
 
 
+def test_a_gap_ends_it_unless_it_is_told_to_skip(history, moto_table):
+    flags = [*ALL, "--since", "oldest", "--checkpoint", "place"]
+    printed(invoke(*flags))
+    dynapoll.get_dynamodb_resource().Table(moto_table.name).delete()
+    dynapoll.create_table()
+    moto_table.put(T, n=3)
+    stopped = invoke(*flags)
+    assert (stopped.exit_code, stopped.stdout) == (3, "")
+    assert [item["n"] for item in printed(invoke(*flags, "--on-gap", "skip"))] == [3]
+
+
 def test_an_envelope_has_every_member_and_every_digit(history):
     [line] = printed(invoke(*ALL, "--since", "5m", "--envelope", "--actions", "modify"))
     assert datetime.fromisoformat(line.pop("written_at")).tzinfo

@@ -119,6 +119,23 @@ def test_a_receiver_removed_during_an_event_is_not_called_for_it(memory, service
     assert (service.stats.events, recorder.events) == (1, [])
 
 
+def test_receivers_that_change_within_a_page_count_from_the_next_event(memory, service, clock):
+    memory.put(1, 2, 3)
+    listener = Listener()
+
+    def direct(event):
+        if event.timestamp == 1:
+            service.on_event.connect(listener.receive, service)
+            service.on_event.connect(listener.receive)
+        elif event.timestamp == 2:
+            service.on_event.disconnect(listener.receive, service)
+
+    service.subscribe(direct)
+    service.start_polling("wf")
+    clock.advance(0)
+    assert listener.heard == [(service, 2), (service, 3)]
+
+
 @pytest.mark.parametrize("types", ["wanted", ["wanted", "absent"]])
 def test_event_types_filter_a_subscription(memory, service, types):
     memory.put(1, kind="want")

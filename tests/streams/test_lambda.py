@@ -37,6 +37,8 @@ def test_actions_and_types_choose_what_is_delivered():
     batch = record(1), record(2, "REMOVE"), record(3, "REMOVE", userIdentity=service)
     assert stamps(heard(*batch)) == [1]
     assert [e.action for e in heard(*batch, actions="all")] == ["insert", "remove", "expire"]
+    removal = heard(*batch, actions="remove")[0]
+    assert (removal.data == removal.previous, removal.data is removal.previous) == (True, False)
     assert stamps(heard(record(1), record(2, kind="done"), event_types="done")) == [2]
 
 

@@ -141,6 +141,8 @@ def test_it_follows_the_newest_until_you_scroll_away(memory, make_viewer, page):
     memory.put(3004)
     expect(page.get_by_title("3004")).to_be_in_viewport()
 
+    page.locator("#events").evaluate("list => list.scrollTop = 28 * 500")
+    expect(newest).to_be_visible()
     page.get_by_label("Failed or late").check()
     expect(page.get_by_title("1001")).to_be_in_viewport()
     page.get_by_title("1001").click()

@@ -1,6 +1,7 @@
 """Reading from real servers."""
 
 import json
+import pickle
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -159,7 +160,8 @@ def test_every_value_comes_back_and_converts_without_losing_a_digit(table):
     table.put(1, **fields)
     [event] = stored()
     base = {"workflow_id": "wf", "timestamp": 1, "event_type": "note"} | fields
-    assert event.data == base
+    assert event == dynapoll.DynamoDbEvent("wf", 1, "note", base)
+    assert event == pickle.loads(pickle.dumps(event))
     plain = base | {"raw": "AP8=", "set": [1, 2]}
     assert json.loads(event.to_json(), parse_float=Decimal) == plain
     assert json.loads(json.dumps(event.to_dict())) == plain | {"long": str(long)}
