@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import time
+from decimal import Decimal
 from math import ceil
 from unittest import mock
 
@@ -12,7 +13,7 @@ import dynapoll
 from dynapoll.changes import ChangesPoller, Grant, create_app, open_change_log
 from dynapoll.checkpoints.local import InFile
 from dynapoll.testing import EventRecorder
-from tests.benchmarks.feed import host, sample_task
+from tests.benchmarks.feed import host, sample_task, without_syncing
 from tests.benchmarks.measure import report
 from tests.support import http
 from tests.support.servers import process
@@ -32,8 +33,9 @@ class Metered(Sources):
     def _page(self, query):
         values = query["ExpressionAttributeValues"]
         start = query.get("ExclusiveStartKey", {}).get("timestamp") or values.get(":lastTimestamp")
-        through = int(values[":through"]["N"]) + 1 if ":through" in values else sys.maxsize
-        keys = range(int(start["N"]) + 1 if start else FIRST, min(FIRST + self.count, through))
+        first = max(FIRST, _after(start)) if start else FIRST
+        through = _after(values[":through"]) if ":through" in values else sys.maxsize
+        keys = range(first, min(FIRST + self.count, through))
         keys = keys if query["ScanIndexForward"] else keys[::-1]
         page = keys[: query.get("Limit", self.page_size)]
         items = [{"workflow_id": {"S": "wf"}, "timestamp": {"N": str(key)}} for key in page]
@@ -57,6 +59,10 @@ class Metered(Sources):
             for delete in deletes:
                 self.units += ceil(self._sizes[delete["DeleteRequest"]["Key"]["part"]["S"]] / 1024)
         super().pass_on(exchange)
+
+
+def _after(bound):
+    return int(Decimal(bound["N"])) + 1
 
 
 def _size(item):
@@ -118,8 +124,7 @@ def backlog(options):
 def board(options):
     for count in (5000, 50_000):
         with open_change_log(f"{count}.db") as log:
-            log._store.head()
-            log._store._idle[0][0].execute("PRAGMA synchronous = OFF")  # Only to build it quickly.
+            without_syncing(log)
             for number in range(count):
                 log.record("task.created", f"task-{number}", sample_task(number))
             url = f"http://127.0.0.1:{host(create_app(log, {'key': Grant('bench')}.get))}"
