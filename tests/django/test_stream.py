@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+import django
 import pytest
 
 import dynapoll
@@ -81,8 +82,9 @@ def test_a_page_is_live_resumes_ends_and_leaves_nothing_behind(dynapoll_table, s
         assert {next(stream)["data"]["event_type"] for stream in streams} == {"first"}
         dynapoll.emit("wf", "second")
         [last_id] = {next(stream)["id"] for stream in streams}
-    # Under WSGI, every worker was taken.
-    eventually(lambda: threads() == [])
+    # Under WSGI, every worker was taken. Under ASGI, Django 4.2 doesn't see a client leave.
+    if server == "waitress" or django.VERSION >= (5,):
+        eventually(lambda: threads() == [])
 
     dynapoll.emit("wf", "workflow_complete")
     with get(f"{url}/manual/wf") as response:
