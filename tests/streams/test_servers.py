@@ -1,20 +1,20 @@
 """A table's stream on two servers that share no code, and under a real event source mapping."""
 
 import io
+import json
 import uuid
 import zipfile
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 
-import attrs
 import boto3
 import pytest
 
 import dynapoll
 from dynapoll.testing import EventRecorder
 from tests.conftest import Table
-from tests.support.servers import ROOT, eventually
+from tests.support.servers import eventually
 
 
 @pytest.fixture
@@ -124,25 +124,21 @@ def test_a_stream_of_keys_gives_keys_and_one_warning(table, caplog):
     assert caplog.text.count("no new images") == 1
 
 
+# It only records its input: ministack's Python may be unable to import our compiled dependencies.
 FUNCTION = """
-import sys
-sys.path += {path!r}
-import dynapoll
+import json
 
-def keep(event):
+def handler(batch, context):
     with open({out!r}, "a") as file:
-        print(repr(event), file=file)
-
-handler = dynapoll.lambda_handler(keep, actions="all")
+        print(json.dumps(batch), file=file)
 """
 
 
 def test_a_lambda_mapping_gives_the_events_that_a_poller_does(ministack_table):
     out, code = Path("events").absolute(), io.BytesIO()
     out.touch()
-    path = [str(ROOT), str(Path(attrs.__file__).parents[1])]
     with zipfile.ZipFile(code, "w") as archive:
-        archive.writestr("function.py", FUNCTION.format(path=path, out=str(out)))
+        archive.writestr("function.py", FUNCTION.format(out=str(out)))
     items = dynapoll.get_dynamodb_resource().Table(ministack_table.name)
     aws_lambda = boto3.client("lambda", endpoint_url=ministack_table.endpoint_url)
     aws_lambda.create_function(
@@ -158,12 +154,20 @@ def test_a_lambda_mapping_gives_the_events_that_a_poller_does(ministack_table):
         EventSourceArn=items.latest_stream_arn,
         StartingPosition="TRIM_HORIZON",
     )
+
+    def batches():
+        return list(map(json.loads, out.read_text().split("\n")[:-1]))
+
     try:
         dynapoll.emit("wf", "tool_call", operation="search")
         write_thrice(items, {"workflow_id": "other", "timestamp": 1})
-        eventually(lambda: out.read_text().count("\n") >= 4, timeout=60)
+        eventually(lambda: sum(len(batch["Records"]) for batch in batches()) >= 4, timeout=60)
     finally:
         aws_lambda.delete_event_source_mapping(UUID=mapping["UUID"])
         aws_lambda.delete_function(FunctionName=items.name)  # This ends its worker process.
+    events = []
+    handler = dynapoll.lambda_handler(events.append, actions="all")
+    for batch in batches():
+        handler(batch, None)
     # An event's repr has its class and every member, record_id among them.
-    assert out.read_text().splitlines() == list(map(repr, read(since="oldest", actions="all")))
+    assert list(map(repr, events)) == list(map(repr, read(since="oldest", actions="all")))
