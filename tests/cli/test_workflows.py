@@ -17,6 +17,11 @@ def keys(result):
     return [json.loads(line)["timestamp"] for line in result.stdout.splitlines()]
 
 
+def without_waiting(lines):
+    """A first read that takes longer than an interval adds a line, as it may on a busy machine."""
+    return [line for line in lines if not line.startswith("Waiting for events")]
+
+
 def test_init_emit_and_tail(table):
     assert "Created" in run("init", "--table", "fresh-" + table.name).stdout
     assert "already exists" in run("init").stdout
@@ -30,7 +35,8 @@ def test_init_emit_and_tail(table):
     ]
     written = run("emit", "wf", "note", *fields).stdout + run("emit", "wf", "workflow_error").stdout
     result = run("tail", "wf")
-    assert (result.returncode, result.stdout, result.stderr) == (1, written, "")
+    assert (result.returncode, result.stdout) == (1, written)
+    assert without_waiting(result.stderr.splitlines()) == []
     item = json.loads(written.splitlines()[0], parse_float=Decimal)
     values = [item[name] for name in ("n", "text", "zip", "nan", "map", "eq")]
     assert values == [Decimal("0.10000000000000000001"), "42", "007", "NaN", {"a": [1]}, "a=b"]
@@ -82,7 +88,7 @@ def test_since_is_text_where_the_keys_are(moto_table):
 def test_a_failure_is_one_line_and_a_status(dynalite_table, arguments, status, words):
     dynalite_table.put(1)
     result = run(*shlex.split(arguments.format(port=free_port())))
-    [line] = [line for line in result.stderr.splitlines() if not line.startswith("Waiting")]
+    [line] = without_waiting(result.stderr.splitlines())
     assert (result.returncode, result.stdout) == (status, "")
     assert words in line
 
@@ -121,7 +127,7 @@ def test_a_closed_pipe_is_quiet(moto_table):
     with process([*DYNAPOLL, "tail", "wf"]) as child:
         child.stdout.readline()
         child.stdout.close()
-        assert (child.stderr.read(), child.wait(30)) == ("", 0)
+        assert (without_waiting(child.stderr), child.wait(30)) == ([], 0)
 
 
 def test_the_terminal_view_and_its_timeline(moto_table, on_terminal):
@@ -135,7 +141,7 @@ def test_the_terminal_view_and_its_timeline(moto_table, on_terminal):
     moto_table.put(T + 5000, kind="workflow_complete")
     status, lines, raw = on_terminal("tail", "wf")
     assert (status, "\x1b[31m" in raw) == (0, True)
-    assert lines == [
+    assert without_waiting(lines) == [
         "2026-01-01 10:00:00.000  agent_start  planner",
         '2026-01-01 10:00:01.000  tool_call    planner  erp.stock started input={"sku":"A1"}',
         "2026-01-01 10:00:02.000  tool_call    planner  erp.stock failed No",
