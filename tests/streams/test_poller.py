@@ -264,8 +264,7 @@ def test_dynamodbs_endpoint_serves_its_stream_unless_that_has_its_own(
 
 @pytest.mark.parametrize("at_timestamp", [True, False])
 def test_at_aws_a_start_skips_old_records_if_the_service_can(server, monkeypatch, at_timestamp):
-    model = boto3.Session().client("dynamodbstreams").meta.service_model
-    can = at_timestamp and "AT_TIMESTAMP" in model.shape_for("ShardIteratorType").enum
+    can = at_timestamp and stream_hosts.botocore_has_at_timestamp()
     monkeypatch.setattr("dynapoll.dynamodb.resource._AWS_HOSTS", ("127.0.0.1",))
     server.at_timestamp, server.page_size = at_timestamp, 1
     for stamp in range(50):

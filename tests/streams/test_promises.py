@@ -12,7 +12,6 @@ import types
 from unittest import mock
 
 import attrs
-import botocore.session
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
@@ -22,15 +21,13 @@ from dynapoll import StopReason
 from tests.support.memory import MemoryStore
 from tests.support.stream import DAY, HOUR, Simulator
 from tests.support.stream_driver import Driver
-from tests.support.stream_hosts import hook
+from tests.support.stream_hosts import botocore_has_at_timestamp, hook
 
 ACTIONS = ["insert", "modify", "remove", "expire"]
 VIEWS = ["NEW_AND_OLD_IMAGES"] * 3 + ["NEW_IMAGE", "OLD_IMAGE", "KEYS_ONLY"]
 READS = ["DescribeTable", "Scan", "DescribeStream", "GetShardIterator", "GetRecords"]
 FEW_SECONDS = 7  # How long before the call a delivered write may have been made
 PROOF = 5  # The empty reads in a row that pass for the end of a shard
-STREAMS_API = botocore.session.get_session().get_service_model("dynamodbstreams")
-BOTOCORE_HAS_AT_TIMESTAMP = "AT_TIMESTAMP" in STREAMS_API.shape_for("ShardIteratorType").enum
 
 
 def one_of(*values):
@@ -69,7 +66,7 @@ class Promises(RuleBasedStateMachine):
         self.patch = mock.patch.multiple(
             "dynapoll.streams.reader",
             real_monotonic=lambda: clock.time,
-            can_open_at_a_time=lambda table: at_timestamp and BOTOCORE_HAS_AT_TIMESTAMP,
+            can_open_at_a_time=lambda table: at_timestamp and botocore_has_at_timestamp(),
         )
         self.patch.start()
         self.config = dynapoll.load_config(actions=ACTIONS, on_gap=on_gap, interval=1, jitter=0)

@@ -6,6 +6,7 @@ import io
 import threading
 
 import boto3
+import botocore.session
 from botocore.awsrequest import AWSResponse
 from urllib3 import HTTPResponse
 
@@ -24,6 +25,13 @@ def hook(simulator):
     # Nothing listens there: the session's hook answers first.
     dynapoll.configure(session=_session(), endpoint_url="http://127.0.0.1:1")
     return simulator
+
+
+@functools.cache
+def botocore_has_at_timestamp():
+    """Older ones refuse to send that type of iterator."""
+    model = botocore.session.get_session().get_service_model("dynamodbstreams")
+    return "AT_TIMESTAMP" in model.shape_for("ShardIteratorType").enum
 
 
 @functools.cache
