@@ -150,7 +150,7 @@ def stop_part_way(scene, store, dynamodb_url):
         poller.subscribe(note)
         for stage, _ in enumerate(SCENES[scene](world)):
             if stage == 0:
-                poller.start_polling(checkpoint=_target(scene, store), **start)
+                poller.start_polling(checkpoint=target(scene, store), **start)
             clock.advance(30)
         assert poller.wait(30) is dynapoll.StopReason.STOPPED
     return delivered
@@ -165,7 +165,7 @@ def resume(scene, store, dynamodb_url):
     follow, which = (
         (dynapoll.follow, ["long"]) if scene == "workflow" else (dynapoll.follow_table, [])
     )
-    options = {"timeout": 30, "until": lambda: True, "checkpoint": _target(scene, store)}
+    options = {"timeout": 30, "until": lambda: True, "checkpoint": target(scene, store)}
     with world.settings(scene) as settings:
         runs = [list(map(_write_of, follow(*which, **options, **settings))) for _ in range(2)]
     return world.expected, *runs
@@ -192,7 +192,7 @@ def _set_up_django():
     call_command("migrate", verbosity=0)
 
 
-def _target(scene, store):
+def target(scene, store):
     if store == "django":
         from dynapoll.django import DatabaseCheckpoint
 

@@ -11,6 +11,7 @@ import contextlib
 import importlib
 import importlib.metadata
 import inspect
+import itertools
 import json
 import os
 import shutil
@@ -31,9 +32,9 @@ from dynapoll import cli
 from dynapoll.changes import ChangesPoller, create_app, open_change_log
 from dynapoll.dynamodb.embedded import EmbeddedDynamoDB
 from dynapoll.testing import ManualClock
-from tests.released import positions
+from tests.released import failures, positions
 
-RELEASES = ["0.1.0", "0.2.0"]
+RELEASES = ["0.1.0", "0.2.0", "0.3.0"]
 
 # For each kind of sort key: DynamoDB's name for it, and five keys in order.
 KEYS = {
@@ -219,8 +220,6 @@ def _tell(log, story):
 
 
 def _write_all(endpoint_url):
-    _write_json("calls.json", calls())
-    _write_json("commands.json", commands())
     for kind in KEYS:
         _workflow_checkpoint(kind)
     for name, flags in {"admin": ["--write"], "gardener": ["--project", "garden"]}.items():
@@ -245,10 +244,10 @@ def _write_all(endpoint_url):
 
 def _write_positions(endpoint_url):
     delivered = {}
-    for scene in positions.SCENES:
-        for store in positions.STORES:
+    for module in (positions, failures):
+        for scene, store in itertools.product(module.SCENES, positions.STORES):
             _empty_the_long_workflow()
-            run = positions.stop_part_way, scene, store, endpoint_url
+            run = module.stop_part_way, scene, store, endpoint_url
             delivered[f"{scene} {store}"] = positions.call_for(store, *run)
     _write_json("delivered.json", delivered)
     _write_table(endpoint_url, "checkpoints", "checkpoints-dynamodb.json")

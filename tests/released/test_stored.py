@@ -15,7 +15,7 @@ import dynapoll
 from dynapoll import StopReason
 from dynapoll.changes import ChangesPoller, ConflictError, create_app, open_change_log
 from dynapoll.testing import EventRecorder
-from tests.released import positions, record
+from tests.released import failures, positions, record
 
 ADMIN, GARDENER = "dpk_sample-admin", "dpk_sample-gardener"
 STORY = [(kind, task_id) for kind, task_id, _ in record.STORY]
@@ -24,6 +24,7 @@ ROOF = {"title": "Mend the roof", "status": "done", "project": "house", "assigne
 
 
 since_0_2 = pytest.mark.parametrize("samples", record.RELEASES[1:], indirect=True)
+since_0_3 = pytest.mark.parametrize("samples", record.RELEASES[2:], indirect=True)
 
 
 @pytest.fixture(autouse=True, params=record.RELEASES)
@@ -151,20 +152,43 @@ def test_a_trimmed_log_keeps_its_tasks_its_trim_point_and_its_later_changes(
     assert (log.trim(0), set(log.tasks())) == (2, {"roof", "pond", "gate"})
 
 
-@since_0_2
-@pytest.mark.parametrize("store", positions.STORES)
-@pytest.mark.parametrize("scene", positions.SCENES)
-def test_resuming_from_a_position_delivers_exactly_the_rest(
-    dynapoll_table, monkeypatch, scene, store
-):
+@pytest.fixture
+def check_resuming(dynapoll_table, monkeypatch):
     monkeypatch.delenv("AWS_ENDPOINT_URL_DYNAMODB_STREAMS", raising=False)
     url = dynapoll_table.endpoint_url
     record.events_table("number")
     restore_table("checkpoints-dynamodb.json", url)
     with contextlib.closing(sqlite3.connect("django.db")) as database:
         database.executescript(Path("checkpoints-django.sql").read_text())
-    before = json.loads(Path("delivered.json").read_text())[f"{scene} {store}"]
-    everything, rest, again = positions.call_for(store, positions.resume, scene, store, url)
-    assert (sorted(before + rest), again) == (sorted(everything), [])
-    # The sort is stable, so this shows that each item's writes came in order.
-    assert sorted(before + rest, key=lambda write: write[0]) == sorted(everything)
+
+    def check(resume, scene, store):
+        before = json.loads(Path("delivered.json").read_text())[f"{scene} {store}"]
+        everything, rest, again = positions.call_for(store, resume, scene, store, url)
+        assert rest
+        assert again == []
+        # The sort is stable, so this also shows that each item's writes came in order.
+        assert by_item(before + rest) == by_item(everything)
+        return rest
+
+    return check
+
+
+def by_item(writes):
+    return sorted(writes, key=lambda write: str(write[0]))
+
+
+@since_0_2
+@pytest.mark.parametrize("store", positions.STORES)
+@pytest.mark.parametrize("scene", positions.SCENES)
+def test_resuming_from_a_position_delivers_exactly_the_rest(check_resuming, scene, store):
+    check_resuming(positions.resume, scene, store)
+
+
+@since_0_3
+@pytest.mark.parametrize("store", positions.STORES)
+@pytest.mark.parametrize("scene", failures.SCENES)
+def test_resuming_after_failures_delivers_exactly_what_failed(check_resuming, scene, store):
+    rest = check_resuming(failures.resume, scene, store)
+    if scene == "owed":
+        assert rest.pop() == failures.BACKFILLED
+    assert {number for number, _ in rest} == failures.FAILING
