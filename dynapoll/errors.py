@@ -9,6 +9,7 @@ import copy
 from typing import Any
 
 from dynapoll._util.text import printable, quoted
+from dynapoll._util.tracebacks import safe_to_print
 
 
 class DynapollError(Exception):
@@ -42,7 +43,8 @@ class ReceiverError(DynapollError):
     """Your callback or handler raised an exception while it was handling an event.
 
     - ``event`` is the event that it was given.
-    - ``cause`` is the exception that it raised, which is also this error's ``__cause__``.
+    - ``cause`` is the exception that it raised. It is also this error's ``__cause__``, unless its
+      traceback has control characters, which are then escaped there.
     - ``attempt`` is which try of this event failed, counting from 1.
     - ``retry_in`` is the seconds until the next try, or ``None`` if this try was the last.
     """
@@ -52,7 +54,7 @@ class ReceiverError(DynapollError):
     def __init__(self, event: Any, cause: BaseException, attempt: int = 1) -> None:
         super().__init__(event, cause)
         self.event = event
-        self.cause = self.__cause__ = cause
+        self.cause, self.__cause__ = cause, safe_to_print(cause)
         self.attempt = attempt
         self.retry_in: float | None = None
         # A sentence for the end of the message, such as "It is skipped.", that says what became of

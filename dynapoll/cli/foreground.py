@@ -4,8 +4,8 @@ import contextlib
 import signal
 from collections.abc import Callable
 
+from dynapoll._util.interrupts import handling
 from dynapoll.commands import exits
-from dynapoll.commands.interrupts import handling
 
 
 def serve_until_signalled(serve: Callable[[], None]) -> int:

@@ -13,9 +13,9 @@ from dynapoll.errors import ConfigError
 
 @attrs.frozen
 class Scope:
-    """Some settings, and the words that complete "It is for …"."""
+    """The names of some settings, and the words that complete "It is for …"."""
 
-    names: list[str] = attrs.field(converter=lambda text: str(text).split())
+    names: str
     purpose: str
 
 
@@ -47,7 +47,7 @@ def refuse_others(call: str, keywords: Iterable[str], *scopes: Scope) -> None:
     """Raises ``ConfigError`` if a keyword given to ``call`` is a setting outside ``scopes``."""
     for name in keywords:
         for scope in _ALL:
-            if name in scope.names and scope not in scopes:
+            if name in scope.names.split() and scope not in scopes:
                 raise ConfigError(
                     f"{name} has no effect in {call}, so leave it out. It is for {scope.purpose}."
                 )

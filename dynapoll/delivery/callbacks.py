@@ -15,6 +15,8 @@ from typing import Any, Generic
 
 import attrs
 
+from dynapoll._util.calling import check_result
+from dynapoll._util.tracebacks import safe_to_print
 from dynapoll.delivery.calls import Calls
 from dynapoll.delivery.ledger import Call, Entry, Failed, Outcome
 from dynapoll.delivery.policy import Action
@@ -23,7 +25,7 @@ from dynapoll.engine.destination import Destination
 from dynapoll.engine.run import Run, log_error, logger
 from dynapoll.engine.source import Backfilled, E, StopReason
 from dynapoll.engine.sync import Section
-from dynapoll.errors import CheckpointError, DynapollError, StateError
+from dynapoll.errors import CheckpointError, DynapollError, ReceiverError, StateError
 
 # An alias, because looking up an enum's member for each event takes measurable CPU in a backlog.
 _HANDLED = Call.HANDLED
@@ -45,6 +47,9 @@ class Audience:
     # Called after each run has sent on_stop.
     after_stop: Callable[[], None]
     calls: Calls = attrs.Factory(Calls)
+    # For each event receiver whose subscriber would hear of it, a function that ends only its
+    # subscription, with ``RECEIVER_ERROR``.
+    enders: dict[object, Callable[[], None]] = attrs.Factory(dict)
 
 
 class Callbacks(Destination[E], Generic[E]):
@@ -54,12 +59,13 @@ class Callbacks(Destination[E], Generic[E]):
     ``prepare`` until the earlier ones have closed.
     """
 
-    def __init__(self, audience: Audience) -> None:
-        # By default a failed event is skipped. That isn't safe for a user of on_backfilled, who
-        # keeps a copy of a table and removes the rows that the backfill didn't refresh. A skipped
-        # event would cost a live row, so there the default is to stop. For the same reason,
-        # ``call`` ends such a user's run if on_event is muted.
-        self.on_failure = Action.STOP if audience.on_backfilled.receivers else Action.SKIP
+    on_failure = Action.STOP
+
+    def __init__(self, audience: Audience, *, contains_failures: bool) -> None:
+        """With ``contains_failures``, a failure may end only its own subscription."""
+        self._contains_failures = contains_failures
+        # Ends each subscription whose last try has failed, once the failure has been reported.
+        self._to_end: list[Callable[[], None]] = []
         # Whether on_stop has been sent.
         self.announced = False
         self.calls = audience.calls
@@ -145,7 +151,9 @@ class Callbacks(Destination[E], Generic[E]):
         for key in keys:
             if (reference := receivers.get(key)) and (receiver := reference()) is not None:
                 try:
-                    if receiver(sender, event=event) is not NOT_WANTED:
+                    if (result := receiver(sender, event=event)) is not NOT_WANTED:
+                        if result is not None:
+                            check_result(result)
                         outcome = _HANDLED
                     elif outcome is None:
                         outcome = Call.UNWANTED
@@ -154,13 +162,21 @@ class Callbacks(Destination[E], Generic[E]):
                     failed.causes.append(cause)
                     failed.receivers.append(key)
         if failed is not None:
-            return failed
+            return attrs.evolve(failed, contain=self._containment(failed.receivers))
         if outcome is not None:
             return outcome
         if entry.receivers is not None and self.has_listeners():
             gone = StateError("it was disconnected before it could be tried again")
             return Failed([gone], is_last=True)
         return Call.UNWANTED if signal.by_topic else Call.NOT_MADE
+
+    def _containment(self, keys: list[object]) -> Callable[[], None] | None:
+        """Returns a function that ends these receivers' subscriptions, if the run may go on."""
+        signal, enders = self._audience.on_event, self._audience.enders
+        ends = [enders.get(signal.receivers.get(key, lambda: None)()) for key in keys]
+        if self._contains_failures and all(ends) and len(signal.receivers) > len(keys):
+            return lambda: self._to_end.extend(filter(None, ends))
+        return None
 
     def call_on_backfilled(self, call: Backfilled) -> Outcome:
         """Calls each receiver of ``on_backfilled``, up to the first that raises.
@@ -170,7 +186,7 @@ class Callbacks(Destination[E], Generic[E]):
         outcome, sender = Call.NOT_MADE, self._audience.sender
         try:
             for receiver in self._audience.on_backfilled.receivers_for(sender):
-                receiver(sender, generation=call.generation)
+                check_result(receiver(sender, generation=call.generation))
                 outcome = Call.HANDLED
         except BaseException as cause:
             return Failed([cause])
@@ -184,6 +200,11 @@ class Callbacks(Destination[E], Generic[E]):
         with self.calls.during(error, is_timed=False):
             if not self._tell(self._audience.on_error, error=error):
                 log_error(error)
+            if isinstance(error, ReceiverError) and self._to_end:
+                try:
+                    self._to_end.pop(0)()
+                except BaseException as cause:
+                    logger.error("A poller's on_stop raised", exc_info=safe_to_print(cause))
 
     def wrap_up(self) -> None:
         """Saves and closes the checkpoint, and then sends ``on_stop``, even if the save failed."""
@@ -212,7 +233,9 @@ class Callbacks(Destination[E], Generic[E]):
         for receiver in () if signal.is_muted else signal.receivers_for(self._audience.sender):
             heard = True
             try:
-                receiver(self._audience.sender, **payload)
-            except BaseException:
-                logger.exception("A receiver of a poller's %s raised", *payload)
+                check_result(receiver(self._audience.sender, **payload))
+            except BaseException as cause:
+                logger.error(
+                    "A receiver of a poller's %s raised", *payload, exc_info=safe_to_print(cause)
+                )
         return heard

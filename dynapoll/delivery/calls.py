@@ -40,6 +40,11 @@ class Calls:
         began = min((began for _, began in self.running.copy().values()), default=None)
         return None if began is None else real_monotonic() - began
 
+    def who(self) -> str:
+        """Returns words for what a stop is waiting for."""
+        names = [name_of(subject) for subject, _ in self.running.copy().values()]
+        return f"the handling of {', '.join(names)}" if names else "its checkpoint or its on_stop"
+
     def end(self, thread: int) -> None:
         """Records that this thread's call, if it had one, has ended, and tells the observers."""
         if (call := self.running.pop(thread, None)) is not None:

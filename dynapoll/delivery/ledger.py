@@ -92,6 +92,8 @@ class Failed:
     is_last: bool = False
     # True if the run must end, whatever the settings say.
     is_fatal: bool = False
+    # If set, a failure that would stop the run calls this instead, to end only some subscriptions.
+    contain: Callable[[], None] | None = None
 
 
 Outcome: TypeAlias = Call | Failed
@@ -263,6 +265,10 @@ class Ledger:
                 self.finish(entry, None)
             return Verdict(_noting(errors, "It stays parked."))
         action = self.policy.after_failure(entry.failures, failed.causes, is_last=failed.is_last)
+        if action is Action.STOP and failed.contain is not None:
+            self.finish(entry, "skipped")
+            failed.contain()
+            return Verdict(_noting(errors, "Its subscription is ended."))
         if failed.is_fatal or action is Action.STOP:
             self.ready.appendleft(entry.line)
             return Verdict(errors, errors[0])

@@ -22,6 +22,7 @@ from typing import Generic, TypeAlias
 
 import attrs
 
+from dynapoll._util.calling import check_result
 from dynapoll._util.monotonic import real_monotonic
 from dynapoll._util.text import quoted
 from dynapoll.delivery.calls import Calls
@@ -158,7 +159,7 @@ class Loop(Destination[E], Generic[E]):
     def call_on_backfilled(self, call: Backfilled) -> Outcome:
         """Calls ``on_backfilled``. An exception leaves the loop, as one in the loop's body does."""
         assert self._options.on_backfilled is not None
-        self._options.on_backfilled(call.generation)
+        check_result(self._options.on_backfilled(call.generation))
         return Call.HANDLED
 
     def events(self) -> Generator[E, None, None]:
@@ -245,7 +246,7 @@ class Loop(Destination[E], Generic[E]):
         The page is empty for a job that has no events, after an error, and after a quiet interval.
         """
         run, until = self.run, self._options.until
-        if until is not None and until():
+        if until is not None and check_result(until()):
             until = None
             run.finish()
         run.start()
@@ -261,7 +262,7 @@ class Loop(Destination[E], Generic[E]):
                 if message is not None:
                     self._pass_on(message)
                 yield ()
-            if until is not None and until():
+            if until is not None and check_result(until()):
                 until = None
                 run.finish()
 

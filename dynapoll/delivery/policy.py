@@ -40,17 +40,14 @@ class Policy:
     def of(cls, config: Config, default: Action | None) -> Self:
         """Returns the policy that ``config`` asks for.
 
-        ``default`` is the action to take if no setting gives one: usually skip for a poller, and
-        stop for a command. Setting ``stop_on_receiver_error`` changes that to stop, and the
-        ``on_failure`` setting overrides both.
+        ``default`` is the action to take if no setting gives one: the ``on_failure`` setting
+        overrides it.
 
         A ``default`` of ``None`` is for a ``for`` loop, which has no handler for dynapoll to call,
         and so ignores those two settings and ``retries``.
         """
         if default is None:
             return cls(0, Action.STOP, Pace.of(config))
-        if config.stop_on_receiver_error:
-            default = Action.STOP
         retries = inf if config.retries == "forever" else float(config.retries)
         return cls(retries, Action(config.on_failure or default), Pace.of(config))
 

@@ -14,26 +14,14 @@ from typing import Any, TypeVar
 
 import blinker
 
+from dynapoll._util.calling import check_callback
 from dynapoll._util.fork import ForkSafeLock
-from dynapoll._util.text import quoted
 from dynapoll.engine.source import E
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # What a receiver returns if it was subscribed to other types of event, and so did nothing.
 NOT_WANTED = object()
-
-
-def check_callback(callback: object) -> None:
-    """Raises ``TypeError`` unless ``callback`` is callable, and isn't an ``async def``."""
-    if not callable(callback):
-        raise TypeError(f"A receiver must be callable, not {quoted(callback)}.")
-    for function in (callback, type(callback).__call__):
-        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
-            raise TypeError(
-                "dynapoll can't await an 'async def' receiver. Use a plain function; it can hand "
-                "the event to your loop with loop.call_soon_threadsafe()."
-            )
 
 
 def wanted_types(event_types: str | Iterable[str] | None) -> frozenset[str] | None:

@@ -17,12 +17,14 @@ import attrs
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 from django.db import connections
 
+from dynapoll._util.calling import call
+from dynapoll._util.interrupts import until_signalled
 from dynapoll._util.text import printable, quoted
+from dynapoll._util.tracebacks import safe_to_print
 from dynapoll.checkpoints.stores.custom import CheckpointStore
 from dynapoll.checkpoints.targets import CheckpointTarget
 from dynapoll.commands import exits, flags
 from dynapoll.commands.following import FollowRequest, ending_of
-from dynapoll.commands.interrupts import until_signalled
 from dynapoll.delivery.calls import Calls
 from dynapoll.delivery.handler import HandlerLoop
 from dynapoll.delivery.parking import NoRoom
@@ -147,9 +149,9 @@ class _HandlingCommand(FollowingCommand):
 
     def _dispatch(self, subject: DynamoDbEvent | Backfilled) -> None:
         if not isinstance(subject, Backfilled):
-            self.handle_event(subject)
+            call(self.handle_event, subject)
         elif isinstance(self, TableCommand):
-            self.on_backfilled(subject.generation)
+            call(self.on_backfilled, subject.generation)
 
     def _handle_alone(self, subject: DynamoDbEvent | Backfilled) -> bool:
         """Handles an event that is in no batch. It is the counterpart of ``Batches.handle``."""
@@ -162,11 +164,10 @@ class _HandlingCommand(FollowingCommand):
         self._checkpoint_flag = self.default_checkpoint if flag is None else flag
         checkpoint = _resolved(self._checkpoint_for(request))
         if flag is not None and checkpoint != _resolved(flag):
-            _warn(
-                console,
-                f"--checkpoint {quoted(flag)} is not used, because get_checkpoint() returned "
+            raise ConfigError(
+                f"--checkpoint {quoted(flag)} can't be used, because get_checkpoint() returned "
                 f"{quoted(checkpoint)}. For a default that the flag can override, set the class "
-                "attribute default_checkpoint instead.",
+                "attribute default_checkpoint instead."
             )
         report, batches, calls = partial(_report, console), None, Calls()
         if isinstance(checkpoint, DatabaseCheckpoint) and checkpoint.atomic:
@@ -186,7 +187,8 @@ class _HandlingCommand(FollowingCommand):
         if isinstance(getattr(self, "dynapoll", handle_on_run), RunHandle):
             self.dynapoll = handle_on_run
         stop, abandon = handle_on_run.stop, (batches or run).abandon
-        work = partial(_handle_all, loop, console)
+        is_printed = getattr(self, "_called_from_command_line", False)
+        work = partial(_handle_all, loop, console, is_printed=is_printed)
         with request.serving_metrics(run):
             status = ending_of(run, until_signalled(work, stop, abandon))[1]
         # SIGTERM is the normal way for a supervisor to stop a service, so it isn't a failure.
@@ -227,9 +229,9 @@ class TableCommand(_HandlingCommand):
     """A management command that calls ``handle_event`` for every write to the table.
 
     Subclass it and write ``handle_event(self, event)``. The command takes most flags of
-    ``dynapoll tail --all``. To resume after a restart, set ``default_checkpoint`` or give it
-    ``--checkpoint``. While it runs, ``self.dynapoll`` has ``stats``, ``stop()`` and
-    ``retry_parked()``.
+    ``dynapoll tail --all``. It needs a checkpoint (``default_checkpoint`` or ``--checkpoint``), or
+    a start (``--since`` or ``--backfill``). While it runs, ``self.dynapoll`` has ``stats``,
+    ``stop()`` and ``retry_parked()``.
     """
 
     _flags, _later_flags = flags.FOR_A_TABLE, flags.LATER_FOR_A_TABLE
@@ -247,7 +249,7 @@ class TableCommand(_HandlingCommand):
 
         Each event carries the number of the latest backfill, its ``generation``. If you keep a copy
         of the table, override this to delete the rows with a lower generation, since their items no
-        longer exist. Overriding it needs ``--actions all``.
+        longer exist.
 
         With a ``DatabaseCheckpoint``, what it writes commits with the checkpoint. If it raises, the
         command ends, and the next run calls it again.
@@ -260,14 +262,24 @@ class TableCommand(_HandlingCommand):
         return attrs.evolve(request, has_on_backfilled=is_overridden)
 
     def _checkpoint_for(self, request: FollowRequest) -> CheckpointTarget | None:
-        return self.get_checkpoint()
+        checkpoint = self.get_checkpoint()
+        if checkpoint is None and request.since is None and not request.backfill:
+            name = type(self).__module__.rpartition(".")[2]
+            raise ConfigError(
+                "This command has no checkpoint, so it would miss every write that is made while "
+                f'it is not running. Add this line to its class: default_checkpoint = "db:{name}". '
+                "That needs 'dynapoll.django.checkpoints' in INSTALLED_APPS. To start from now and "
+                "keep no position, give --since now."
+            )
+        return checkpoint
 
 
-def _handle_all(loop: HandlerLoop[DynamoDbEvent], console: Console) -> None:
+def _handle_all(loop: HandlerLoop[DynamoDbEvent], console: Console, *, is_printed: bool) -> None:
     """Runs the loop to its end.
 
     If a handler's failure ends it, raises the handler's own exception with a note that names the
-    event, so that the traceback shows the user's code.
+    event, so that the traceback shows the user's code. ``is_printed`` says that no caller will
+    catch it.
     """
     try:
         loop.handle_all()
@@ -284,13 +296,7 @@ def _handle_all(loop: HandlerLoop[DynamoDbEvent], console: Console) -> None:
         _show_traceback(console, failure)
         raise CommandError(message, returncode=exits.status_for(failure)) from failure
     failure.add_note(message)
-    raise failure
-
-
-def _warn(console: Console, text: str) -> None:
-    console.note(text, "yellow")
-    if logger.hasHandlers():
-        logger.warning("%s", text)
+    raise safe_to_print(failure) if is_printed else failure
 
 
 def _report(console: Console, error: DynapollError) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from dynapoll._util.calling import call
 from dynapoll.delivery.calls import Calls
 from dynapoll.errors import DynapollError, HookError
 
@@ -62,7 +63,7 @@ class Hooks:
         for event, hook, is_robust in waiting:
             try:
                 with self._calls.during(event, is_timed=True):
-                    hook()
+                    call(hook)
             except Exception as cause:
                 error = HookError(event, cause)
                 if self._stops and not is_robust and fatal is None:

@@ -39,8 +39,7 @@ def assemble(
     ``on_failure``.
 
     Raises ``ConfigError`` if a destination with handlers has ``on_failure="park"`` where that can't
-    work (see ``check_parking``). A ``for`` loop is never refused for that here, though
-    ``follow_table`` makes the check itself. Raises ``InputError`` if ``checkpoint`` is none of the
+    work (see ``check_parking``). Raises ``InputError`` if ``checkpoint`` is none of the
     accepted forms, and ``CheckpointError`` if it names the table that is being followed.
     """
     has_handlers = destination.on_failure is not None

@@ -11,7 +11,9 @@ save of the checkpoint, and ``on_stop`` has been sent. A *receiver* is blinker's
 callback.
 """
 
+import atexit
 import contextlib
+import signal
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Generic, Self
@@ -19,15 +21,17 @@ from typing import Any, Generic, Self
 import attrs
 import blinker
 
+from dynapoll._util.calling import call, check_callback
 from dynapoll._util.fork import ForkSafeLock, in_child
+from dynapoll._util.interrupts import until_signalled
 from dynapoll._util.monotonic import real_monotonic
 from dynapoll.checkpoints.targets import CheckpointTarget
 from dynapoll.config import Config
 from dynapoll.delivery.callbacks import Audience, Callbacks
-from dynapoll.delivery.signals import PollerSignal, check_callback, only_of_types
+from dynapoll.delivery.signals import PollerSignal, only_of_types
 from dynapoll.engine.assembly import assemble
 from dynapoll.engine.clock import Clock
-from dynapoll.engine.run import Run
+from dynapoll.engine.run import Run, logger
 from dynapoll.engine.source import E, Source, StopReason
 from dynapoll.engine.stats import Stats
 from dynapoll.engine.sync import Latch, Section
@@ -139,6 +143,10 @@ class Poller(Generic[E]):
         ``event_types`` limits the calls to events of one type, or of several. ``on_error(error)``
         is called for each failure, and ``on_stop(reason)`` at the end of each run.
 
+        If ``callback`` raises, the run stops, unless the settings say otherwise. But a run with no
+        checkpoint goes on for its other subscriptions, if this one has an ``on_error`` or
+        ``on_stop`` to hear that it has ended.
+
         The poller keeps the callbacks alive, so a lambda is fine. Polling stops when the last
         subscriber leaves. Raises ``TypeError`` if a callback is an ``async def`` or isn't callable,
         and ``StateError`` if the poller has been disposed.
@@ -217,7 +225,40 @@ class Poller(Generic[E]):
         return self
 
     def __exit__(self, *exc_info: object) -> None:
+        """Disposes of the poller, and waits until its running calls have returned and are saved."""
+        if self._audience.no_waiting.has_caller or ((run := self._run) and run.is_abandoned):
+            self._disposed = True
+            self._stop(StopReason.DISPOSED, 0)
+            self._drop_receivers_if_disposed()
+            return
         self.dispose()
+        if (run := self._run) is not None and not run.closed.is_set:
+            logger.warning("Polling %s is stopping, and waits for %s.", run.name, self._calls.who())
+            run.wait(None)
+
+    def _run_to_the_end(self, start: Callable[[], None]) -> StopReason:
+        """Does the work of ``run``, for which ``start`` calls ``start_polling``."""
+        if self._audience.no_waiting.has_caller:
+            raise StateError("run() in a callback would wait for itself. Use start_polling().")
+
+        def work() -> None:
+            start()
+            if signalled:  # Perhaps before the start began.
+                self.stop_polling(0)
+            self.wait()
+
+        def stop() -> None:
+            signalled.append(True)
+            self.stop_polling(0)
+
+        signalled: list[bool] = []
+        caught = until_signalled(work, stop, lambda: None if not self._run else self._run.abandon())
+        run = self._run
+        if error := self.error or (run and run.failure):
+            raise error
+        if caught == signal.SIGINT:
+            raise KeyboardInterrupt
+        return run.ending.reason if run and run.ending else StopReason.STOPPED
 
     def _subscribe(
         self,
@@ -226,6 +267,8 @@ class Poller(Generic[E]):
         on_stop: Callable[[StopReason], object] | None,
         event_types: str | Iterable[str] | None,
         topics: Iterable[Hashable] = (None,),
+        *,
+        may_end_alone: bool = True,
     ) -> Subscription:
         """Does the work of ``subscribe``. ``topics`` are partition keys, and ``None`` means all."""
         self._refuse_if_disposed()
@@ -239,8 +282,25 @@ class Poller(Generic[E]):
         # The event receiver goes last. A run may be holding events until someone listens, and
         # delivers them the moment this receiver connects. An error or a stop may follow at once, so
         # the receivers for those must be connected already.
-        detachers.append(audience.on_event.attach(lambda sender, event: receive(event), topics))
-        return Subscription(detachers)
+        subscription = Subscription(detachers)
+
+        def receiver(sender: object, event: E) -> object:
+            return receive(event)
+
+        def end_alone() -> None:
+            if subscription._detachers:
+                subscription.dispose()
+                if on_stop is not None:
+                    call(on_stop, StopReason.RECEIVER_ERROR)
+
+        def forget() -> None:
+            audience.enders.pop(receiver, None)
+
+        if may_end_alone and (on_error or on_stop):
+            audience.enders[receiver] = end_alone
+            detachers.append(forget)
+        detachers.append(audience.on_event.attach(receiver, topics))
+        return subscription
 
     @contextlib.contextmanager
     def _starting(self) -> Iterator[_Start]:
@@ -266,7 +326,8 @@ class Poller(Generic[E]):
 
         Does nothing if the same source is being polled already.
         """
-        callbacks = Callbacks[E](self._audience)
+        alone = checkpoint is None and not (config.on_failure or config.stop_on_receiver_error)
+        callbacks = Callbacks[E](self._audience, contains_failures=alone)
         run = assemble(source, config, callbacks, checkpoint, self._clock)
         with self._start_lock:
             self._refuse_if_disposed()
@@ -334,8 +395,9 @@ class Poller(Generic[E]):
         """
         if self._disposed and ((last := self._callbacks) is None or last.announced):
             audience = self._audience
-            for signal in (audience.on_event, audience.on_error, audience.on_stop):
-                signal.clear()
+            for receivers in (audience.on_event, audience.on_error, audience.on_stop):
+                receivers.clear()
+            audience.enders.clear()
             audience.on_backfilled.clear()
 
     def _refuse_if_disposed(self) -> None:
@@ -348,6 +410,16 @@ def _outcome(run: Run[Any] | None, timeout: float | None) -> StopReason | None:
     return run.ending.reason if run and run.wait(timeout) and run.ending else None
 
 
+def _warn_of_early_exit() -> None:
+    runs = [run for poller in list(_pollers) if (run := poller._run) and not run.ending]
+    if any(real_monotonic() - run.made_at < 1 for run in runs):
+        logger.warning(
+            "Python is exiting just after start_polling(), which returns at once, so polling "
+            "stops here. Call run() in its place, or wait() after it."
+        )
+
+
+atexit.register(_warn_of_early_exit)  # This precedes the stopping of runs, which registered first.
 _pollers: weakref.WeakSet[Poller[Any]] = weakref.WeakSet()
 
 

@@ -42,9 +42,8 @@ from dynapoll.errors import DynapollError, SourceError
 
 logger = logging.getLogger("dynapoll")
 
-# The seconds that an exiting process waits for a run to close. A busy run gets little, because its
-# callback may never return. Any other gets long enough for its last save and its on_stop.
-_EXIT_WAIT_IF_BUSY, _EXIT_WAIT = 1.0, 30.0
+# The seconds that an exiting process waits for its runs to close.
+_EXIT_WAIT = 5.0
 
 # The phases in which the run's thread may be in the user's code, or waiting for a store.
 _BUSY = {Phase.NEW, Phase.LOADING, Phase.DELIVERING, Phase.SAVING, Phase.REPORTING}
@@ -76,6 +75,7 @@ class Run(Generic[E]):
         self.source, self.ledger, self.checkpoint, self.pace = source, ledger, checkpoint, pace
         self.state = state
         self.closed = Latch()
+        self.made_at, self.is_abandoned = real_monotonic(), False
         self._destination = destination
         destination.run = self
         self._scheduler = Scheduler(source, ledger, pace, destination.has_listeners, checkpoint)
@@ -164,6 +164,7 @@ class Run(Generic[E]):
 
     def abandon(self) -> None:
         """Stops the run, and lets it close without waiting for its workers' calls to return."""
+        self.is_abandoned = True
         self._scheduler.abandon()
         self.stop(StopReason.STOPPED)
 
@@ -390,13 +391,10 @@ def _stop_at_exit() -> None:
     This saves their checkpoints. It also lets callbacks return, which matters because Python aborts
     if it shuts down while a daemon thread is in the middle of a ``print``.
     """
-    deadlines = {
-        run: real_monotonic() + (_EXIT_WAIT_IF_BUSY if run.is_busy else _EXIT_WAIT)
-        for run in open_runs.copy()
-    }
-    for run in deadlines:
+    runs, deadline = open_runs.copy(), real_monotonic() + _EXIT_WAIT
+    for run in runs:
         run.stop(StopReason.STOPPED)
-    for run, deadline in deadlines.items():
+    for run in runs:
         run.wait(deadline - real_monotonic())
 
 

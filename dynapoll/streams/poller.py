@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Any
 
+from dynapoll._util.calling import check_callback
 from dynapoll._util.text import quoted
 from dynapoll.checkpoints.targets import CheckpointTarget
-from dynapoll.config import Config
+from dynapoll.config import Config, scopes
 from dynapoll.config.loader import resolve
 from dynapoll.delivery.loop import Loop, LoopOptions
-from dynapoll.delivery.signals import check_callback
-from dynapoll.engine.assembly import assemble, check_parking
+from dynapoll.engine.assembly import assemble
 from dynapoll.engine.clock import Clock
 from dynapoll.engine.follower import Follower
 from dynapoll.engine.poller import Poller, Subscription
@@ -35,8 +35,7 @@ class TablePoller(Poller[DynamoDbEvent]):
 
     Call ``subscribe`` and then ``start_polling``. To end, call ``stop_polling``, or ``finish`` to
     deliver everything written so far first. The writes to one item arrive in order, but different
-    items have no promised order. Deletions are delivered only if the setting ``actions`` asks for
-    them.
+    items have no promised order. Removals are delivered too, so check ``event.action``.
 
     ``settings``, such as ``table_name`` or ``workers``, override those of ``config``. ``clock`` is
     for tests. Making a poller sends no request and starts no thread, and any thread may call any
@@ -47,6 +46,8 @@ class TablePoller(Poller[DynamoDbEvent]):
         self, config: Config | None = None, clock: Clock | None = None, **settings: Any
     ) -> None:
         super().__init__(clock)
+        takes = *scopes.WHOLE_TABLE, scopes.WATCHING, scopes.HANDLERS, scopes.WORKERS
+        scopes.refuse_others("TablePoller()", settings, *takes)
         self._config = resolve(config, settings)
         # The type of the table's partition key, which is unknown until a run has described the
         # table. Until then, subscribers' ids wait in ``_unchecked_ids`` to have their types
@@ -81,7 +82,7 @@ class TablePoller(Poller[DynamoDbEvent]):
         stops the run.
 
         Subscribing raises ``ConfigError`` if ``on_backfilled`` is combined with anything that could
-        miss an item. So it needs ``actions="all"``, no ``event_types`` or ``workflow_id``, neither
+        miss an item. So it needs every action, no ``event_types`` or ``workflow_id``, neither
         ``on_failure`` nor ``on_gap`` set to ``"skip"``, and a poller that hasn't started. A
         ``workflow_id`` that can't be a partition key raises ``InputError``.
         """
@@ -94,7 +95,7 @@ class TablePoller(Poller[DynamoDbEvent]):
                     "on_backfilled promises that every item has been handled, so subscribe with it "
                     "before start_polling."
                 )
-            subscription = self._subscribe(callback, on_error, on_stop, None)
+            subscription = self._subscribe(callback, on_error, on_stop, None, may_end_alone=False)
             detach = self._audience.on_backfilled.attach(
                 lambda sender, generation: on_backfilled(generation)
             )
@@ -151,6 +152,19 @@ class TablePoller(Poller[DynamoDbEvent]):
                 config, since, backfill, self._check_ids, has_on_backfilled=has_on_backfilled
             )
             self._launch(start, source, config, checkpoint)
+
+    def run(
+        self,
+        since: Since = None,
+        checkpoint: CheckpointTarget | None = None,
+        backfill: bool = False,
+    ) -> StopReason:
+        """Polls as ``start_polling`` does, but blocks until the run ends, and returns the reason.
+
+        Raises the error that ended the run, if one did. On the main thread, SIGTERM and Ctrl-C stop
+        the run cleanly, and Ctrl-C then raises ``KeyboardInterrupt``.
+        """
+        return self._run_to_the_end(lambda: self.start_polling(since, checkpoint, backfill))
 
     def retry_parked(self) -> None:
         """Gives each parked event one more try, oldest first, and returns without waiting.
@@ -211,10 +225,8 @@ def follow_table(
     An error that needs fixing, such as a missing table, raises ``SourceError`` from the loop.
     Others are logged and tried again. To retry both kinds, pass ``stop_on_permanent_error=False``
     as a keyword: its value in ``config`` or the environment is ignored here.
-
-    ``on_failure`` has no effect on a loop. Even so, passing ``on_failure="park"`` without a
-    checkpoint raises ``ConfigError``.
     """
+    scopes.refuse_others("follow_table()", settings, *scopes.WHOLE_TABLE, scopes.WATCHING)
     options = LoopOptions(
         timeout=timeout, until=until, event_types=event_types, on_backfilled=on_backfilled
     )
@@ -223,8 +235,6 @@ def follow_table(
         check_callback(on_backfilled)
         check_on_backfilled(config, is_filtered=event_types is not None)
     source = TableSource(config, since, backfill, has_on_backfilled=on_backfilled is not None)
-    if "on_failure" in settings and config.on_failure == "park":
-        check_parking(source, checkpoint)
     loop = Loop[DynamoDbEvent](options)
     assemble(source, config, loop, checkpoint, clock)
     return Follower(loop)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from dynapoll.checkpoints.targets import CheckpointTarget
-from dynapoll.config import Config
+from dynapoll.config import Config, scopes
 from dynapoll.config.loader import resolve
 from dynapoll.delivery.loop import Loop, LoopOptions
-from dynapoll.engine.assembly import assemble, check_parking
+from dynapoll.engine.assembly import assemble
 from dynapoll.engine.clock import Clock
 from dynapoll.engine.follower import Follower
 from dynapoll.events import DynamoDbEvent, Key
@@ -54,11 +54,10 @@ def follow(
     Other failed reads are logged and tried again. Leaving the loop closes the iterator, so to read
     it in parts, use it in a ``with`` block.
     """
+    scopes.refuse_others("follow()", settings, *scopes.ONE_WORKFLOW, scopes.WATCHING)
     options = LoopOptions(timeout=timeout, until=until, event_types=event_types)
     config = resolve(config, {"stop_on_permanent_error": True} | settings)
     source = WorkflowSource(config, workflow_id, since, last)
-    if "on_failure" in settings and config.on_failure == "park":
-        check_parking(source, checkpoint)
     loop = Loop[DynamoDbEvent](options)
     assemble(source, config, loop, checkpoint, clock)
     return Follower(loop)

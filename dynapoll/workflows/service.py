@@ -4,14 +4,16 @@ A *workflow* is the items that share a partition key. This module also keeps the
 process can share. ``following.py`` gives the same events to a ``for`` loop instead.
 """
 
+from functools import partial
 from typing import Any
 
 from dynapoll._util.fork import ForkSafeLock
 from dynapoll.checkpoints.targets import CheckpointTarget
-from dynapoll.config import Config, load_config
+from dynapoll.config import Config, load_config, scopes
 from dynapoll.config.loader import resolve
 from dynapoll.engine.clock import Clock
 from dynapoll.engine.poller import Poller
+from dynapoll.engine.source import StopReason
 from dynapoll.events import DynamoDbEvent, Key
 from dynapoll.workflows.source import WorkflowSource
 from dynapoll.workflows.start import Since
@@ -33,6 +35,8 @@ class DynamoDbPollingService(Poller[DynamoDbEvent]):
         self, config: Config | None = None, *, clock: Clock | None = None, **settings: Any
     ) -> None:
         super().__init__(clock)
+        takes = *scopes.ONE_WORKFLOW, scopes.WATCHING, scopes.HANDLERS
+        scopes.refuse_others("DynamoDbPollingService()", settings, *takes)
         self._config = resolve(config, settings)
 
     def start_polling(
@@ -62,6 +66,22 @@ class DynamoDbPollingService(Poller[DynamoDbEvent]):
             config = self._current_config()
             source = WorkflowSource(config, workflow_id, since, last)
             self._launch(start, source, config, checkpoint)
+
+    def run(
+        self,
+        workflow_id: Key,
+        since: Since = None,
+        checkpoint: CheckpointTarget | None = None,
+        *,
+        last: int | None = None,
+    ) -> StopReason:
+        """Polls as ``start_polling`` does, but blocks until the run ends, and returns the reason.
+
+        Raises the error that ended the run, if one did. On the main thread, SIGTERM and Ctrl-C stop
+        the run cleanly, and Ctrl-C then raises ``KeyboardInterrupt``.
+        """
+        start = partial(self.start_polling, workflow_id, since, checkpoint, last=last)
+        return self._run_to_the_end(start)
 
     def get_current_workflow_id(self) -> str | None:
         """Returns the id that was last started, as text, even if polling has since stopped.

@@ -328,13 +328,45 @@ def test_the_flag_overrides_a_default_checkpoint():
 
 def test_a_flag_that_is_not_used_is_said_so_and_errors_reach_the_logger(caplog):
     run(Mirror(failing(at=1)), on_failure="skip")
-    notes = run(Mirror(), checkpoint="db:replay")
-    assert ("'db:replay' is not used" in notes, "since='oldest' is not used" in notes) == (
-        True,
-        True,
-    )
-    assert [record.levelname for record in caplog.records] == ["ERROR", "WARNING"]
+    assert "since='oldest' is not used" in run(Mirror())
+    assert [record.levelname for record in caplog.records] == ["ERROR"]
     assert "handle_event raised KeyError" in caplog.text.splitlines()[0]
+
+
+def test_a_replay_is_refused_if_it_would_use_the_commands_own_checkpoint():
+    with pytest.raises(CommandError, match="'db:replay' can't be used"):
+        run(Mirror(), checkpoint="db:replay")
+    assert not Checkpoint.objects.exists()
+
+
+def test_a_table_command_needs_a_checkpoint_or_a_start():
+    with pytest.raises(CommandError, match=r'default_checkpoint = "db:inside_handlers".*since now'):
+        run(command := Mirror(checkpoint=None), since=None)
+    assert command.events == []
+    run(command, since="now")
+    assert len(command.events) == len(ALL)
+
+
+@pytest.mark.parametrize("checkpoint", [ATOMIC, NOT_ATOMIC])
+def test_an_async_handler_has_failed(checkpoint):
+    class Async(Mirror):
+        async def handle_event(self, event):
+            pass
+
+    with pytest.raises(TypeError, match="has not run"):
+        run(Async(checkpoint=checkpoint))
+    run(Mirror(checkpoint=checkpoint))
+    assert rows() == ALL
+
+
+def test_a_traceback_for_the_terminal_has_no_control_characters():
+    def fail(event):
+        raise ValueError("\x1b[2J")
+
+    arguments = ["manage.py", "mirror", "--since=oldest", "--no-follow", "--skip-checks"]
+    with pytest.raises(Exception, match="ValueError") as raised:
+        Mirror(fail).run_from_argv(arguments)
+    assert "\x1b" not in "".join(traceback.format_exception(raised.value))
 
 
 class Swept(Mirror):

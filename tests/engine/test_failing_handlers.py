@@ -60,7 +60,7 @@ def test_the_waits_double_up_to_max_backoff_for_ever(start, clock):
 @pytest.mark.parametrize(
     ("settings", "reason", "calls_in_all"),
     [
-        ({}, None, [1, 2, 2, 3]),
+        ({}, StopReason.RECEIVER_ERROR, [1, 2, 2]),
         ({"on_failure": "stop"}, StopReason.RECEIVER_ERROR, [1, 2, 2]),
         ({"stop_on_receiver_error": True}, StopReason.RECEIVER_ERROR, [1, 2, 2]),
         ({"stop_on_receiver_error": True, "on_failure": " Skip "}, None, [1, 2, 2, 3]),
@@ -94,7 +94,7 @@ def test_a_retry_gets_the_event_as_it_was_before_the_handler_changed_it(start, c
 
 
 def test_an_exit_is_not_retried(start, clock):
-    _, recorder = start(sys.exit, retries=3)
+    _, recorder = start(sys.exit, retries=3, on_failure="skip")
     assert [error.retry_in for error in recorder.errors] == [None] * 3
 
 
@@ -126,7 +126,7 @@ def test_a_report_names_its_event_as_text(memory, make_service, caplog):
     service.start_polling("a\x1b[2Jb")
     service.finish(5)
     [record] = caplog.records
-    assert record.getMessage().endswith("on the event 'a\\x1b[2Jb:7'. It is skipped.")
+    assert record.getMessage().endswith("on the event 'a\\x1b[2Jb:7'.")
 
 
 def test_a_loop_ignores_the_settings_for_handlers(memory):
@@ -139,8 +139,6 @@ def test_a_loop_ignores_the_settings_for_handlers(memory):
 def test_parking_is_refused_at_the_start_where_it_can_not_work(memory, make_service):
     with pytest.raises(ConfigError, match="only for a whole table"):
         make_service(on_failure="park").start_polling("wf", checkpoint="place")
-    with pytest.raises(ConfigError, match="only for a whole table"):
-        dynapoll.follow("wf", on_failure="park", checkpoint="place")
     with pytest.raises(ConfigError, match="only for a whole table"):
         ChangesPoller("http://127.0.0.1:1", "key", on_failure="park").start_polling(None, "place")
     with pytest.raises(ConfigError, match="needs a checkpoint"):

@@ -154,7 +154,7 @@ def test_a_receiver_that_raises_harms_nobody(memory, service, fault):
     recorder = EventRecorder(service)
     service.start_polling("wf")
     assert service.finish(5) is StopReason.FINISHED
-    assert stamps(recorder.events) == stamps(error.event for error in recorder.errors) == [1, 2]
+    assert (stamps(recorder.events), stamps(e.event for e in recorder.errors)) == ([1, 2], [1])
     assert isinstance(recorder.errors[0].__cause__, ZeroDivisionError | SystemExit)
 
 

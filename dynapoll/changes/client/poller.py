@@ -9,8 +9,6 @@ from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
-import attrs
-
 from dynapoll._util.text import quoted
 from dynapoll.changes.board import Filter
 from dynapoll.changes.client.long_poll import LongPoll
@@ -21,24 +19,16 @@ from dynapoll.changes.client.veritas import VeritasSource
 from dynapoll.changes.model import Change
 from dynapoll.changes.wsgi.params import parse_since, parse_wait
 from dynapoll.checkpoints.targets import CheckpointTarget
-from dynapoll.config import Config
-from dynapoll.config.parts import Pace
+from dynapoll.config import Config, scopes
 from dynapoll.config.settings import parse
 from dynapoll.engine.clock import Clock
 from dynapoll.engine.poller import Poller
+from dynapoll.engine.source import StopReason
 from dynapoll.errors import ConfigError, InputError
 
 DIALECTS = (NativeSource.dialect, VeritasSource.dialect)
 
 _INTERVAL, _MAX_INTERVAL = 30.0, 300.0
-_SETTINGS = (
-    *attrs.fields_dict(Pace),
-    "retries",
-    "on_failure",
-    "workers",
-    "stop_on_receiver_error",
-    "lease",
-)
 
 
 class Feed:
@@ -92,8 +82,7 @@ def feed_config(settings: Mapping[str, Any]) -> Config:
     Raises ``ConfigError`` for a setting that is wrong or doesn't apply to a feed.
     """
     given = {name: parse(name, value, "the arguments") for name, value in settings.items()}
-    if others := given.keys() - _SETTINGS:
-        raise ConfigError(f"{min(others)} isn't for a feed, which takes {', '.join(_SETTINGS)}.")
+    scopes.refuse_others("a feed's poller", given, scopes.PACE, scopes.WATCHING, scopes.HANDLERS)
     longest = given.get("max_interval") or _INTERVAL
     interval = given.setdefault("interval", min(_INTERVAL, longest))
     given.setdefault("max_interval", max(interval, _MAX_INTERVAL))
@@ -155,6 +144,18 @@ class ChangesPoller(Poller[Change]):
         with self._starting() as start:
             source = self._feed.source(since, self._config)
             self._launch(start, source, self._config, checkpoint)
+
+    def run(
+        self,
+        since: str | datetime | None = None,
+        checkpoint: CheckpointTarget | None = None,
+    ) -> StopReason:
+        """Polls as ``start_polling`` does, but blocks until the run ends, and returns the reason.
+
+        Raises the error that ended the run, if one did. On the main thread, SIGTERM and Ctrl-C stop
+        the run cleanly, and Ctrl-C then raises ``KeyboardInterrupt``.
+        """
+        return self._run_to_the_end(lambda: self.start_polling(since, checkpoint))
 
     @property
     def tasks(self) -> Mapping[str, dict[str, Any]]:
