@@ -3,7 +3,7 @@
 These files must survive a crash, so writes are flushed to disk, and a file is replaced atomically.
 They must survive a second process, so a writer holds a ``FileLock``. And they must survive another
 release of dynapoll, so each starts with a JSON object that has a ``format`` and a ``version``, and
-a newer version is refused.
+a newer version is refused. They hold users' items, so only its owner may read a new one.
 """
 
 import contextlib
@@ -21,6 +21,20 @@ if sys.platform == "win32":
     import msvcrt
 else:
     import fcntl
+
+
+def create_private(path: str | os.PathLike[str]) -> None:
+    """Makes an empty file that only its owner may read or write, unless the file exists.
+
+    Call it before SQLite opens a database, whose mode SQLite gives to the files beside it.
+    """
+    # An existing file isn't opened, since closing it would drop this process's SQLite locks on it.
+    with contextlib.suppress(FileExistsError):
+        open(os.path.realpath(path), "xb", opener=_open_private).close()
+
+
+def _open_private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
 
 
 def replace_text(path: Path, text: str, mode: int = 0o666) -> None:
@@ -113,7 +127,7 @@ class FileLock:
     """
 
     def __init__(self, path: Path, *, wait: bool) -> None:
-        self._file = path.with_name(path.name + ".lock").open("ab", buffering=0)
+        self._file = open(f"{path}.lock", "ab", buffering=0, opener=_open_private)  # noqa: SIM115
         _held.add(self)
         try:
             if sys.platform == "win32":
