@@ -37,17 +37,18 @@ def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def replace_text(path: Path, text: str, mode: int = 0o666) -> None:
+def replace_text(path: Path, text: str) -> None:
     """Replaces a file's contents atomically, so a crash leaves either the old text or the new.
 
     The caller must hold the file's ``FileLock``, because the temporary file always has the same
-    name. ``mode`` gives the permissions of a new file, and an existing file keeps its own.
+    name. An existing file keeps its mode and, where the system allows, its group and owner.
     """
     temporary = path.with_name(path.name + ".tmp")
     try:
-        with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        temporary.unlink(missing_ok=True)  # One that a crash left may have any mode.
+        with open(temporary, "xb", opener=_open_private) as file:
             with contextlib.suppress(FileNotFoundError):
-                temporary.chmod(stat.S_IMODE(path.stat().st_mode))
+                _copy_access(path.stat(), file.fileno())
             file.write(text.encode())
             file.flush()
             os.fsync(file.fileno())
@@ -58,6 +59,15 @@ def replace_text(path: Path, text: str, mode: int = 0o666) -> None:
         raise
 
 
+def _copy_access(old: os.stat_result, descriptor: int) -> None:
+    if sys.platform != "win32":
+        # Otherwise an edit under sudo would lock a service out of its own private file.
+        with contextlib.suppress(OSError):
+            os.fchown(descriptor, -1, old.st_gid)
+            os.fchown(descriptor, old.st_uid, -1)
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+
+
 def append_text(path: Path, text: str) -> None:
     """Appends to an existing file, and flushes it to disk.
 
@@ -66,7 +76,7 @@ def append_text(path: Path, text: str) -> None:
     """
     size = path.stat().st_size
     try:
-        with open(path, "ab") as file:
+        with open(path, "ab", opener=_open_private) as file:
             file.write(text.encode())
             file.flush()
             os.fsync(file.fileno())

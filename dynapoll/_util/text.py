@@ -13,11 +13,22 @@ _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udff
 _PASSWORDS = [
     # scheme://user:PASSWORD@host, even if "://" is mistyped, but not scheme://host:port and words.
     re.compile(r"((?::/|//)[^\s:/\[]*:)(?!\d+(?:[/'\",.:][^\s@]*)?\s)(?:(?!\s\S*://).)+(?=@)"),
-    # user:PASSWORD@host:port. Without the port it could be a key, such as user:ann@example.com.
-    re.compile(r"((?<!\S)[^\s:/]*:)(?!/)\S+(?=@[\w.-]+:\d)"),
+    # user:PASSWORD@host with a port or a path. Without, it could be a key: user:ann@example.com.
+    re.compile(r"((?<!\S)[^\s:/]*:)(?!/)\S+(?=@[\w.-]+(?::\d|/))"),
     # password=PASSWORD, in a URL's query or among PostgreSQL's connection parameters.
     re.compile(r"(password\s*=\s*)(?:'(?:\\.|[^'\\])*'|[^\s&]*[^\s&'\"])", re.IGNORECASE),
 ]
+# The start of a URL, even a mistyped one, or of PostgreSQL's connection parameters.
+_ADDRESS = re.compile(
+    r".*://|\s*([a-z][a-z0-9+.-]+:/|(db|dynamodb|file|postgres|postgresql|redis|s3|sqlite):"
+    r"|(host|dbname)\s*=)",
+    re.IGNORECASE,
+)
+
+
+def is_address(text: str) -> bool:
+    """Returns whether ``text`` seems to name a database or a server, and so isn't a file's path."""
+    return bool(_ADDRESS.match(text)) or without_password(text) != text
 
 
 def without_password(text: str) -> str:
@@ -38,5 +49,6 @@ def printable(text: str, limit: int | None = None) -> str:
 
 
 def quoted(value: object) -> str:
-    """Returns a value's ``repr`` for an error message, cut to 100 characters and made safe."""
-    return printable(repr(value), 100)
+    """Returns a value's ``repr`` for a message: safe, with no password, in 100 characters."""
+    # A password is found by the "@" after it, so the first cut only bounds the search.
+    return printable(without_password(repr(value)[:5000]), 100)

@@ -10,15 +10,14 @@ A checkpoint is a run's saved position. The target can be:
 - An object with ``load()`` and ``save(text)``.
 
 Django commands and ``dynapoll checkpoint`` read ``"db:NAME"`` as a ``DatabaseCheckpoint`` before it
-gets here. Here it is a file of that name, and a warning is logged.
+gets here. Here it is refused.
 """
 
-import logging
 import os
 import re
 from typing import TypeAlias
 
-from dynapoll._util.text import quoted
+from dynapoll._util.text import is_address, quoted
 from dynapoll.checkpoints.run_state import RunState
 from dynapoll.checkpoints.shared import SharedSaver, SharedTarget
 from dynapoll.checkpoints.stores.custom import CheckpointStore, InUsersStore
@@ -33,8 +32,6 @@ from dynapoll.errors import CheckpointError, InputError
 CheckpointTarget: TypeAlias = str | os.PathLike[str] | CheckpointStore | SharedTarget
 
 _LONGEST_NAME = 255
-
-logger = logging.getLogger("dynapoll")
 
 
 def checkpoint_for(
@@ -66,15 +63,6 @@ def checkpoint_for(
         return SharedSaver(
             DynamoDbCheckpointStore(connection, *place, may_create=True), source, config.lease
         )
-    if isinstance(target, str) and target.startswith("db:"):
-        logger.warning(
-            "The checkpoint %s is a file of that name, so copies of this program on other machines "
-            "will each deliver every event. Only Django commands read db:NAME as a database. Use "
-            "dynapoll.django.DatabaseCheckpoint(%s), or write %s if you mean the file.",
-            quoted(target),
-            quoted(target.removeprefix("db:")),
-            quoted(f"./{target}"),
-        )
     if isinstance(target, str | os.PathLike) and os.fspath(target):
         return InFile(target, source)
     if isinstance(target, CheckpointStore):
@@ -91,8 +79,14 @@ def dynamodb_place(target: str) -> tuple[str, str] | None:
     Raises ``InputError`` for anything else that looks like a URL, such as ``s3://…`` or a mistyped
     ``dynamodb:/…``, so that it doesn't quietly become a file.
     """
-    if not re.match(r"\s*([a-z][a-z0-9+]+://|dynamodb:/)", target, re.IGNORECASE):
+    if not is_address(target):
         return None
+    if match := re.fullmatch(r"db:([^/@]*)", target.strip(), re.IGNORECASE):
+        raise InputError(
+            f"The checkpoint {quoted(target)} is refused: only Django commands take db:NAME. "
+            f"Use dynapoll.django.DatabaseCheckpoint({quoted(match[1])}) or dynamodb://TABLE/NAME, "
+            f"or write {quoted(f'./{target}')} for a file of that name."
+        )
     if match := re.fullmatch(r"dynamodb://([^/]*)/(.*?)/?", target.strip(), re.IGNORECASE):
         try:
             return values.table(match[1]), check_name(match[2])

@@ -6,7 +6,7 @@ or permission, ends a run. Any other is retried with backoff.
 
 import re
 
-from dynapoll._util.text import printable, quoted
+from dynapoll._util.text import printable, quoted, without_password
 from dynapoll.dynamodb.target import Table
 from dynapoll.errors import SourceError, restated
 
@@ -135,7 +135,7 @@ def explain(cause: Exception, table: Table, operation: str, region: str | None) 
     code, said = _code(cause), _said(cause)
     where = f"table {quoted(table.name)} in region {region}"
     if table.connection.endpoint_url:
-        where += f" at {table.connection.endpoint_url}"
+        where += f" at {without_password(table.connection.endpoint_url)}"
     permanent = True
     if (step := getattr(cause, "operation_name", None)) and not is_answer_to(cause, operation):
         # botocore makes requests of its own, such as AssumeRole, on the way to ours.
@@ -181,6 +181,12 @@ def explain(cause: Exception, table: Table, operation: str, region: str | None) 
     return SourceError(message, code=code, permanent=permanent)
 
 
+def safe_to_chain(cause: Exception) -> Exception | None:
+    """Return ``cause``, unless a traceback of it would show the password in an endpoint's URL."""
+    # DynamoDB's own answers don't name the endpoint, and callers read them from ``__cause__``.
+    return cause if _answer(cause) or without_password(str(cause)) == str(cause) else None
+
+
 def wrong_keys(table: Table, evidence: str) -> SourceError:
     return SourceError(
         f"The keys of table {quoted(table.name)} don't fit: {evidence}. {table.if_wrong_keys}",
@@ -216,7 +222,8 @@ def _code(cause: Exception) -> str:
 
 
 def _said(cause: Exception) -> str:
-    return printable(str(_answer(cause).get("Message") or cause), 300).rstrip(".")
+    said = without_password(str(_answer(cause).get("Message") or cause))
+    return printable(said, 300).rstrip(".")
 
 
 def _answer(cause: Exception) -> dict[str, str]:

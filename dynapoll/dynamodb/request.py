@@ -67,7 +67,7 @@ def _call(table: Table, client_of: Callable[[Link], Any], operation: str, params
         return _send(client_of(renewed), operation, params)
     except Exception as cause:
         region = link.resource.meta.client.meta.region_name
-        raise failures.explain(cause, table, operation, region) from cause
+        raise failures.explain(cause, table, operation, region) from failures.safe_to_chain(cause)
 
 
 def _send(client: Any, operation: str, params: Wire) -> Wire:

@@ -96,7 +96,7 @@ def connect(connection: Connection) -> Link:
                     session = connection.session or _new_session(connection)
                     slot.links[key] = _build(connection, session)
                 except Exception as cause:
-                    raise failures.explain_connecting(cause) from cause
+                    raise failures.explain_connecting(cause) from failures.safe_to_chain(cause)
     return slot.links[key]
 
 

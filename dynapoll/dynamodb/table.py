@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from dynapoll._util.text import quoted
+from dynapoll._util.text import quoted, without_password
 from dynapoll.dynamodb import failures
 from dynapoll.dynamodb.codec import Wire
 from dynapoll.dynamodb.request import call
@@ -189,5 +189,5 @@ def aws_command(table: Table, operation: str, *arguments: str) -> str:
     command = ["aws", "dynamodb", operation, "--table-name", table.name, *arguments]
     for setting in ("region", "profile", "endpoint_url"):
         if value := getattr(table.connection, setting):
-            command += ["--" + setting.replace("_", "-"), value]
+            command += ["--" + setting.replace("_", "-"), without_password(value)]
     return shlex.join(command)

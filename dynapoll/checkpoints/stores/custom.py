@@ -29,7 +29,10 @@ class CheckpointStore(Protocol):
     """
 
     def load(self) -> str | None:
-        """Returns the text that was last saved, or ``None`` or ``""`` if there is none."""
+        """Returns the text that was last saved, or ``None`` if there is none.
+
+        Empty text is refused, since it may be a checkpoint that was wiped by mistake.
+        """
 
     def save(self, text: str, /) -> object:
         """Replaces the saved text, either completely or not at all. The result is ignored.
@@ -53,7 +56,12 @@ class InUsersStore(Saver):
         text = self._store.load()
         if not isinstance(text, str | bytes | None):
             raise TypeError(f"load() must return text or None, not {quoted(text)}")
-        return text or None  # A fresh database column holds "".
+        if text is not None and not text:
+            raise ValueError(
+                "load() gave empty text, so the position may have been wiped. "
+                "If nothing has been saved yet, have it return None"
+            )
+        return text
 
     def _write(self, write: Write) -> None:
         self._store.save(write.text)

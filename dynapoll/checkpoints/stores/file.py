@@ -13,7 +13,7 @@ import os
 from pathlib import Path
 
 from dynapoll._util.files import FileLock, append_text, replace_text
-from dynapoll._util.text import printable
+from dynapoll._util.text import printable, without_password
 from dynapoll.checkpoints import journal
 from dynapoll.checkpoints.journal import Write
 from dynapoll.checkpoints.run_state import RunState
@@ -28,7 +28,7 @@ class InFile(Saver):
     """
 
     def __init__(self, path: str | os.PathLike[str], source: RunState) -> None:
-        super().__init__(printable(os.fspath(path)), source)
+        super().__init__(printable(without_password(os.fspath(path))), source)
         self._path = real_path(path)
         self._lock: FileLock | None = None
 
@@ -38,7 +38,10 @@ class InFile(Saver):
         Raises ``BlockingIOError`` if another run holds the lock. ``Saver`` turns that into a
         ``CheckpointError``.
         """
-        self._lock = FileLock(self._path, wait=False)
+        try:
+            self._lock = FileLock(self._path, wait=False)
+        except FileNotFoundError as error:  # Its text has the path, which may hold a password.
+            raise FileNotFoundError(error.strerror) from None
         try:
             return self._path.read_bytes()
         except FileNotFoundError:

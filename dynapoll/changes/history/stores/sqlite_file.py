@@ -15,8 +15,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from dynapoll._util.files import create_private
 from dynapoll._util.fork import before_fork
-from dynapoll._util.text import printable
+from dynapoll._util.text import printable, without_password
 from dynapoll.errors import SourceError
 
 BUSY_SECONDS = 30
@@ -39,12 +40,14 @@ class SqliteFile:
         create: bool,
     ) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
-        self._name = printable(os.fspath(path))
+        self._name = printable(without_password(os.fspath(path)))
         self._idle: list[sqlite3.Connection] = []
         self._is_replaced = False
         if not create and not os.path.exists(self.path):
             raise self.failure(f"there is none at {printable(str(self.path))}")
-        with self._as_source_errors(), contextlib.closing(self._open("rwc")) as db:
+        with self._as_source_errors():
+            create_private(self.path)
+        with self._as_source_errors(), contextlib.closing(self._open()) as db:
             self._inode = self.path.stat().st_ino
             # SQLite puts these beside the file itself, not beside a link to it.
             self._wal, self._wal_index = (
@@ -96,12 +99,13 @@ class SqliteFile:
 
     def failure(self, why: str) -> SourceError:
         """Returns the error that says this log can't be used, for the reason ``why``."""
-        return SourceError(f"Can't use the change log {self._name}: {why}.", code="StoreError")
+        message = f"Can't use the change log {self._name}: {without_password(why)}."
+        return SourceError(message, code="StoreError")
 
-    def _open(self, mode: str) -> sqlite3.Connection:
+    def _open(self) -> sqlite3.Connection:
         """Opens a connection without reading from the file, so the caller can check it first."""
         return sqlite3.connect(
-            f"{self.path.as_uri()}?mode={mode}",
+            f"{self.path.as_uri()}?mode=rw",
             uri=True,
             timeout=BUSY_SECONDS,
             isolation_level=None,
@@ -109,7 +113,7 @@ class SqliteFile:
         )
 
     def _new_connection(self) -> sqlite3.Connection:
-        db = self._open("rw")
+        db = self._open()
         try:
             self.check()
             _durable(db).execute("SELECT 1 FROM sqlite_master").fetchall()
