@@ -2,7 +2,8 @@
 
 Each refuses a checkpoint that a running consumer holds. ``drop`` and ``rewind`` work out the new
 text, say what they will do, ask for confirmation, and write only if the checkpoint hasn't changed
-meanwhile. ``delete`` doesn't ask. The docstrings of the commands are their ``--help``.
+meanwhile. ``delete`` does the same if parked events would go with the checkpoint. The docstrings of
+the commands are their ``--help``.
 """
 
 import sys
@@ -13,7 +14,7 @@ import click
 from dynapoll._util.text import quoted
 from dynapoll.cli.arguments import takes
 from dynapoll.cli.parked import parked_lines
-from dynapoll.cli.places import Place, place_of
+from dynapoll.cli.places import FilePlace, Place, place_of
 from dynapoll.cli.saved import Saved, required_at
 from dynapoll.commands import flags
 from dynapoll.errors import CheckpointError, InputError
@@ -35,7 +36,7 @@ def drop(target: str, ids: tuple[str, ...], yes: bool, **options: Any) -> None:
             f"No event is parked in {place.name} with the ID {quoted(unknown[0])}, so none is "
             "dropped. 'dynapoll checkpoint parked' prints the IDs."
         )
-    count = f"{len(unwanted):,} parked event{'s' * (len(unwanted) > 1)}"
+    count = _parked_events(len(unwanted))
     click.echo(f"This drops {count} from {place.name}, never to be delivered:", err=True)
     console = Console(sys.stderr, sys.stderr)
     for line in parked_lines(saved.lot, sorted(unwanted, key=int)):
@@ -78,14 +79,45 @@ def rewind(target: str, to: str, yes: bool, **options: Any) -> None:
 
 @click.command()
 @click.argument("target")
-@takes(*flags.CONNECTION)
-def delete(target: str, **options: Any) -> None:
+@takes(_YES, *flags.CONNECTION)
+def delete(target: str, yes: bool, **options: Any) -> None:
     """Delete a checkpoint, unless a running process holds it.
 
-    If its holder has died, this waits for the lease to run out.
+    If it has parked events, this asks first. If its holder has died, this waits for the lease to
+    run out.
     """
-    (place := place_of(target, flags.settings_from(options))).delete()
+    place = place_of(target, flags.settings_from(options))
+    if isinstance(place, FilePlace):
+        place.check_is_checkpoint()  # A slip of the hand mustn't delete some other file.
+    with place.held():
+        if (parked := _parked_in(place)) == {}:
+            place.delete()
+    if parked != {}:
+        click.echo(
+            f"The checkpoint {place.name} can't be read, and may hold parked events."
+            if parked is None
+            else f"This deletes {place.name} with {_parked_events(len(parked))}, never to be "
+            "delivered. 'dynapoll checkpoint parked' lists what is parked.",
+            err=True,
+        )
+        _confirm(place, yes)
+        with place.held():
+            if _parked_in(place) != parked:
+                raise _has_changed(place)
+            place.delete()
     click.echo(f"Deleted the checkpoint {place.name}.", err=True)
+
+
+def _parked_in(place: Place) -> dict[str, Any] | None:
+    """Returns the parked events by their IDs, or ``None`` if the checkpoint can't be read."""
+    try:
+        return required_at(place).lot.stored if place.read() else {}
+    except CheckpointError:
+        return None
+
+
+def _parked_events(count: int) -> str:
+    return f"{count:,} parked event{'s' * (count > 1)}"
 
 
 def _read_unless_held(place: Place) -> Saved:
@@ -101,6 +133,14 @@ def _confirm_and_write(place: Place, saved: Saved, text: str, yes: bool) -> None
     The checkpoint isn't held while a person thinks. So it is read again before the write, and left
     alone if it no longer matches ``saved``.
     """
+    _confirm(place, yes)
+    with place.held():
+        if required_at(place) != saved:
+            raise _has_changed(place)
+        place.replace(text)
+
+
+def _confirm(place: Place, yes: bool) -> None:
     if not yes:
         if not (sys.stdin and sys.stdin.isatty()):
             raise InputError(
@@ -108,10 +148,10 @@ def _confirm_and_write(place: Place, saved: Saved, text: str, yes: bool) -> None
             )
         if not click.confirm("Go ahead?", err=True):
             raise CheckpointError(f"The checkpoint {place.name} is left as it is.")
-    with place.held():
-        if required_at(place) != saved:
-            raise CheckpointError(
-                f"The checkpoint {place.name} has changed since it was read, so it is left as it "
-                "is. Stop whatever uses it, and try again."
-            )
-        place.replace(text)
+
+
+def _has_changed(place: Place) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint {place.name} has changed since it was read, so it is left as it is. "
+        "Stop whatever uses it, and try again."
+    )

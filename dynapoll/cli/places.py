@@ -67,14 +67,15 @@ class FilePlace:
         replace_text(self._path, text)
 
     def delete(self) -> None:
-        """Deletes the file. Raises if it is missing, is in use, or isn't a checkpoint."""
+        """Deletes the file. Call it inside ``held``."""
+        self._path.unlink()
+
+    def check_is_checkpoint(self) -> None:
+        """Raises if the file is missing, or isn't even a damaged checkpoint."""
         if (stored := self.read()) is None:
             raise none_at(self.name)
-        # A damaged one may go, but a slip of the hand mustn't delete some other file.
         if stored.strip() and journal.FORMAT.encode() not in stored[:200].replace(b"\0", b""):
             raise CheckpointError(f"{self.name} isn't a checkpoint, so it is left as it is.")
-        with self.held():
-            self._path.unlink()
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -123,10 +124,9 @@ class SharedPlace:
             raise self._taken_over()
 
     def delete(self) -> None:
-        """Takes the lease and deletes the checkpoint. Raises if it is missing or in use."""
-        with self.held():
-            if not self._store.delete(self._me):
-                raise self._taken_over()
+        """Deletes the checkpoint. Call it inside ``held``."""
+        if not self._store.delete(self._me):
+            raise self._taken_over()
 
     def _take(self) -> None:
         """Takes the lease. If it has a holder, watches to see whether the holder renews it."""
@@ -159,17 +159,17 @@ def place_of(target: str, settings: Mapping[str, Any]) -> Place:
     """Returns the place that a target names: ``dynamodb://TABLE/NAME``, ``db:NAME`` or a path.
 
     ``settings`` say how to reach DynamoDB. ``db:NAME`` sets up the Django project in the current
-    folder, unless a file of that name exists.
+    folder.
     """
+    if target.startswith("db:"):
+        from dynapoll.django import DatabaseCheckpoint  # First, since it names a missing extra.
+
+        _set_up_django()
+        return SharedPlace(DatabaseCheckpoint(target.removeprefix("db:"))._store())
     if table_and_name := dynamodb_place(target):
         connection = load_connection(**settings)
         return SharedPlace(DynamoDbCheckpointStore(connection, *table_and_name, may_create=False))
-    if not target.startswith("db:") or os.path.exists(target):
-        return FilePlace(target)
-    from dynapoll.django import DatabaseCheckpoint  # First, since it names a missing extra.
-
-    _set_up_django()
-    return SharedPlace(DatabaseCheckpoint(target.removeprefix("db:"))._store())
+    return FilePlace(target)
 
 
 def none_at(name: str) -> CheckpointError:

@@ -136,6 +136,42 @@ def test_only_a_table_has_a_limit_or_a_rewind(name):
 # Parked events.
 
 
+@pytest.mark.parametrize("target", ["place", SHARED])
+def test_delete_counts_the_parked_events_and_asks(dynapoll_table, target):
+    dynapoll_table.put(*({"workflow_id": "wf", "timestamp": n, "number": n} for n in (1, 2, 3)))
+    consume(1, 2, target=target, since="oldest")
+    status, said = checkpoint("delete", target)
+    assert (status, "2 parked events" in said, "Give --yes" in said) == (2, True, True)
+    assert len(as_json("parked", target)) == 2
+    assert checkpoint("delete", target, "--yes")[0] == 0
+    assert "There is no checkpoint" in checkpoint("show", target)[1]
+
+
+def test_delete_asks_if_it_cannot_count_the_parked_events(write):
+    write(1)
+    consume(1)
+    Path("place").write_bytes(Path("place").read_bytes()[:100])
+    assert "may hold parked events" in refused("delete", "place")
+    assert (checkpoint("delete", "place", "--yes")[0], Path("place").exists()) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("answer", "runs_meanwhile", "status"), [("y", False, 0), ("n", False, 2), ("y", True, 2)]
+)
+def test_delete_drops_only_the_events_that_were_agreed_to(write, answer, runs_meanwhile, status):
+    write(1)
+    consume(1)
+    ours, theirs = pty.openpty()
+    with process([*DYNAPOLL, "checkpoint", "delete", "place"], stdin=theirs) as child:
+        assert "1 parked event," in child.stderr.readline()
+        if runs_meanwhile:
+            write(2), consume(1, 2)
+        os.write(ours, f"{answer}\n".encode())
+        assert child.wait(20) == status
+    os.close(ours), os.close(theirs)
+    assert Path("place").exists() == (status != 0)
+
+
 def test_parked_lists_events_and_drop_forgets_only_those_named(write):
     write(1), write(2), write(3, key=1)
     consume(1, 2)
