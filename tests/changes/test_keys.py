@@ -53,15 +53,19 @@ def test_version_1_opens_even_as_windows_saves_it():
         document(ENTRY | {"write": "false"}),
         document(ENTRY | {"sha256": "the key itself"}),
         document({name.removesuffix("s"): value for name, value in ENTRY.items()}),
+        document(ENTRY | {"disabled": True}),
+        document(ENTRY | {"projects": {"red": False}}),
+        document(ENTRY, ENTRY | {"projects": None}),
     ],
-    ids=range(5),
+    ids=range(8),
 )
-def test_a_file_that_turns_bad_lets_no_new_caller_in_and_is_reported_once(caplog, text):
+def test_a_file_that_turns_bad_lets_nobody_in_and_is_reported_once(host, log, caplog, text):
     key = add_key(FILE, Grant("known"))
-    lookup = KeysFile(FILE)
+    feed = host(create_app(log, FILE))
     FILE.write_text(text)
-    assert (lookup("old"), lookup(key)) == (None, Grant("known"))
-    assert caplog.text.count("keys.json") == 1
+    assert [feed.get(key=tried).status for tried in ("old", key)] == [503, 503]
+    [record] = caplog.records
+    assert "keys.json" in record.getMessage()
     with pytest.raises(ConfigError, match=r"keys\.json"):
         add_key(FILE, Grant("new"))
     assert FILE.read_text() == text
@@ -74,5 +78,25 @@ def test_a_revocation_holds_though_the_first_read_of_it_failed(monkeypatch):
     with freeze_time("2100-01-01"):  # So that the file counts as settled.
         with monkeypatch.context() as patch:
             patch.setattr(Path, "read_bytes", lambda path: Path("absent").read_text())
-            assert lookup(key) is not None
+            with pytest.raises(ConfigError):
+                lookup(key)
         assert lookup(key) is None
+
+
+def test_no_key_works_while_the_file_is_gone_and_each_outage_is_reported(host, log, caplog):
+    key = add_key(FILE, Grant("known", write=True))
+    feed = host(create_app(log, FILE))
+    for outages in (1, 2):
+        FILE.rename("elsewhere")
+        assert (feed.get(key=key).status, feed.post("task.created", "a", key).status) == (503, 503)
+        Path("elsewhere").rename(FILE)
+        assert (feed.get(key=key).status, len(caplog.records)) == (200, outages)
+
+
+@pytest.mark.parametrize(
+    "text", [document(ENTRY | {"disabled": True}), document(ENTRY)[:-1] + ', "disabled": ["a"]}']
+)
+def test_an_unknown_field_is_refused_by_name(log, text):
+    FILE.write_text(text)
+    with pytest.raises(ConfigError, match=r"unknown field 'disabled'.*remove-key"):
+        create_app(log, FILE)

@@ -25,7 +25,7 @@ from dynapoll.changes.model import HEALTH, MAX_CHANGE_BYTES, RATE_HEADER
 from dynapoll.changes.wsgi import params
 from dynapoll.changes.wsgi.answers import BLOCK_BYTES, Answer, RequestRefused
 from dynapoll.changes.wsgi.get_changes import GetRequest
-from dynapoll.changes.wsgi.keys import Grant, KeyLookup, digest
+from dynapoll.changes.wsgi.keys import Grant, KeyLookup, KeysFileUnusable, digest
 from dynapoll.changes.wsgi.quota import WRITES, Quota
 from dynapoll.changes.wsgi.waiters import Waiters
 from dynapoll.errors import ConflictError, InputError, SourceError, TooLargeError
@@ -131,8 +131,10 @@ class ChangesApp:
             if grant is not None and not isinstance(grant, Grant):
                 raise TypeError
         except Exception as error:
-            # Only the error's type is logged, because its text and traceback may hold the key.
-            logger.error("The keys function must give a Grant or None: %s.", type(error).__name__)
+            if not isinstance(error, KeysFileUnusable):
+                # Only the error's type is logged, because its text and traceback may hold the key.
+                kind = type(error).__name__
+                logger.error("The keys function must give a Grant or None: %s.", kind)
             raise RequestRefused(503, "Keys can't be checked just now.") from None
         if grant is None:
             problem = "isn't one of this server's keys" if key else "header is missing"

@@ -19,13 +19,16 @@ from pathlib import Path
 import attrs
 
 from dynapoll._util.files import FileLock, parse_versioned, replace_text
-from dynapoll._util.text import printable, quoted
+from dynapoll._util.text import printable, quoted, without_password
 from dynapoll.errors import ConfigError, InputError
 
 logger = logging.getLogger("dynapoll")
 
 _FORMAT = "dynapoll-keys"
 _VERSION = 1
+_FILE_FIELDS = {"format", "version", "keys"}
+_KEY_FIELDS = {"name", "sha256", "projects", "write"}
+_SHA256 = re.compile("[0-9a-f]{64}")
 # File times are coarse, so a file this young may change again and still look the same.
 _SETTLING_SECONDS = 2
 
@@ -64,11 +67,16 @@ def digest(key: str) -> str:
     return hashlib.sha256(key.encode(errors="replace")).hexdigest()
 
 
+class KeysFileUnusable(ConfigError):
+    """The keys file has gone or turned bad since it was opened. The reason has been logged."""
+
+
 class KeysFile:
     """Looks up API keys in a file, and reads the file again whenever it changes.
 
     The constructor raises ``ConfigError`` if the file can't be read. If that happens later, the
-    problem is logged once, and the keys that were last read go on working. Threads may share it.
+    problem is logged once, and every look-up raises ``KeysFileUnusable`` until the file is mended.
+    Threads may share it.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -88,19 +96,21 @@ class KeysFile:
             if signature != loaded_signature:
                 grants = _read(self._path)
                 settled = abs(time.time() - status.st_ctime) > _SETTLING_SECONDS
-                self._loaded, self._reported = (grants, signature if settled else None), None
+                self._loaded = (grants, signature if settled else None)
         except (OSError, ConfigError) as error:
             problem = str(
                 error if isinstance(error, ConfigError) else _unreadable(self._path, error)
             )
             if problem != self._reported:
                 self._reported = problem
-                logger.error("%s Until then, only the keys last read from it work.", problem)
+                logger.error("%s Until then, no key works.", problem)
+            raise KeysFileUnusable(problem) from None
+        self._reported = None
         return grants.get(digest(key))
 
 
-def add_key(path: Path, grant: Grant) -> str:
-    """Makes a key, stores its hash, and returns the key itself, which is kept nowhere.
+def add_key(path: Path, grant: Grant, *, copy_to: Path | None = None) -> str:
+    """Makes a key, stores its hash, and returns the key itself, which is kept only in ``copy_to``.
 
     The file is made if it isn't there. Raises ``InputError`` if the grant's name is ill-formed or
     taken, and ``ConfigError`` if the file can't be read or written.
@@ -117,7 +127,23 @@ def add_key(path: Path, grant: Grant) -> str:
                 "Choose another name, or remove that key first."
             )
         grants[digest(key)] = grant
+        if copy_to is not None:  # This comes first, so that no key is in force that nobody has.
+            copy_to.unlink(missing_ok=True)  # An old file's mode mustn't carry over.
+            replace_text(copy_to, key + "\n")
     return key
+
+
+def add_first_key(path: Path, *, may_show: bool) -> str:
+    """Makes the keys file with one key that may do everything, and returns what to tell the user.
+
+    Unless ``may_show``, those words may end up in a log, so the key goes to a private file instead.
+    """
+    copy = None if may_show else Path(f"{os.path.expanduser(path)}.admin")
+    key = add_key(path, Grant("admin", write=True), copy_to=copy)
+    made = f"Made {printable(str(path))}. Its first key, 'admin', sees and writes everything"
+    if copy is None:
+        return f"{made}, and is shown only now:\n{key}"
+    return f"{made}, and is in {printable(str(copy))}. Store it safely, and delete that file."
 
 
 def list_keys(path: Path) -> list[Grant]:
@@ -154,7 +180,7 @@ def _editing(path: Path, *, create: bool) -> Iterator[dict[str, Grant]]:
                 for hashed, grant in grants.items()
             ]
             document = {"format": _FORMAT, "version": _VERSION, "keys": keys}
-            replace_text(real, json.dumps(document, indent=2) + "\n", mode=0o600)
+            replace_text(real, json.dumps(document, indent=2) + "\n")
     except OSError as error:
         raise ConfigError(f"{_named(path)} can't be written: {error.strerror}.") from error
 
@@ -170,18 +196,29 @@ def _read(path: Path) -> dict[str, Grant]:
     try:
         if not isinstance(document["keys"], list):
             raise TypeError
+        # A field that is ignored, such as "disabled", would leave a key working by mistake.
+        unknown = document.keys() - _FILE_FIELDS
+        for entry in document["keys"]:
+            unknown |= entry.keys() - _KEY_FIELDS
+            if isinstance(entry["projects"], dict):
+                raise TypeError
         # Every field is required: a misspelt "projects" must not come to mean all of them.
         grants = {
             entry["sha256"].lower(): Grant(entry["name"], entry["projects"], entry["write"])
             for entry in document["keys"]
         }
-        if not all(re.fullmatch("[0-9a-f]{64}", hashed) for hashed in grants):
+        if len(grants) < len(document["keys"]) or not all(map(_SHA256.fullmatch, grants)):
             raise ValueError
     except (KeyError, TypeError, ValueError, AttributeError):
         raise ConfigError(
-            f"{_named(path)} is damaged: each of its keys needs a name, a sha256, projects "
-            "(a list, or null for all) and write (true or false). Repair or restore it."
+            f"{_named(path)} is damaged: each of its keys needs a name, a sha256 of its own, "
+            "projects (a list, or null for all) and write (true or false). Repair or restore it."
         ) from None
+    if unknown:
+        raise ConfigError(
+            f"{_named(path)} has the unknown field {quoted(min(unknown))}. Take that out, and to "
+            "revoke a key, use 'dynapoll changes remove-key NAME'."
+        )
     return grants
 
 
@@ -194,4 +231,4 @@ def _unreadable(path: Path, error: OSError) -> ConfigError:
 
 
 def _named(path: Path) -> str:
-    return f"The keys file {printable(str(path))}"
+    return f"The keys file {printable(without_password(str(path)))}"
