@@ -7,7 +7,6 @@ rest of dynapoll only inside the fixtures, and suites that don't use them aren't
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +24,7 @@ if TYPE_CHECKING:
 _GRACE = 1.0
 # The marker's options that aren't settings.
 _TYPE_OPTIONS = ("partition_key_type", "sort_key_type")
+_FAILED_ASSERTS = pytest.StashKey[list[BaseException]]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -34,6 +34,13 @@ def pytest_configure(config: pytest.Config) -> None:
         "dynapoll_table(**options): set the key names, types and format of the dynapoll_table "
         "fixture, as in sort_key='SK', sort_key_format='iso'.",
     )
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    """Fails a test that has just returned, if an ``assert`` failed in one of its callbacks."""
+    __tracebackhide__ = True
+    _raise_failed_assert(item)
 
 
 @pytest.fixture(scope="session")
@@ -56,17 +63,16 @@ def dynapoll_table(
 ) -> Iterator[EmbeddedTable]:
     """Gives the test an empty events table on embedded DynamoDB, as an ``EmbeddedTable``.
 
-    During the test, dynapoll uses that table with fake credentials, in this process and in child
-    processes. A child that uses plain boto3 needs the table's ``env``. To choose the table's keys,
-    put the ``dynapoll_table`` marker on the test.
+    During the test, dynapoll and plain boto3 use that table with fake credentials, in this process
+    and in child processes. To choose the table's keys, use the ``dynapoll_table`` marker.
 
-    If a poller that the test started is still running a second after the test, the fixture stops it
-    and fails the test.
+    An ``assert`` that fails in a callback fails the test. So does a poller that the test started
+    and that is still running a second after the test, which the fixture then stops.
     """
     from dynapoll.config import loader
-    from dynapoll.dynamodb.embedded import FAKE_CREDENTIALS, REGION
     from dynapoll.engine.run import open_runs
-    from dynapoll.testing.table import EmbeddedTable, as_variables, make_table
+    from dynapoll.testing.guards import catch_failed_asserts, refuse_aws
+    from dynapoll.testing.table import EmbeddedTable, as_variables, make_table, variables_for
 
     layout = _marked_options(request)
     key_types = {name: layout.pop(name) for name in _TYPE_OPTIONS if name in layout}
@@ -80,13 +86,12 @@ def dynapoll_table(
         # Django's settings would override the environment.
         for name in ("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_SESSION_TOKEN", "DYNAPOLL_PROFILE"):
             patch.delenv(name, raising=False)
-        for name, value in FAKE_CREDENTIALS.items():
+        for name, value in variables_for(server.endpoint_url).items():
             patch.setenv(name, value)
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("AWS_DEFAULT_REGION", os.environ.get("AWS_DEFAULT_REGION", REGION))
-        patch.setenv("DYNAPOLL_REGION", REGION)
-        patch.setenv("DYNAPOLL_ENDPOINT_URL", server.endpoint_url)
-        patch.setenv("AWS_ENDPOINT_URL_DYNAMODB_STREAMS", server.endpoint_url)
+        # boto3.client() shares one session, which keeps the profile and credentials that it found.
+        patch.setattr("boto3.DEFAULT_SESSION", None)
+        refuse_aws(patch)
+        request.node.stash[_FAILED_ASSERTS] = catch_failed_asserts(patch)
         try:
             dynapoll.reset_polling_service()
             dynapoll.reset_dynamodb_resource()
@@ -103,6 +108,7 @@ def dynapoll_table(
             dynapoll.reset_dynamodb_resource()
             loader.configured.clear()
             loader.configured.update(earlier_settings)
+    _raise_failed_assert(request.node)
     if leaked:
         pytest.fail(
             f"The test left a poller running: {', '.join(leaked)}. "
@@ -119,6 +125,13 @@ def dynapoll_service(dynapoll_table: EmbeddedTable) -> Iterator[dynapoll.DynamoD
     """
     with dynapoll.get_polling_service() as service:
         yield service
+
+
+def _raise_failed_assert(item: pytest.Item) -> None:
+    __tracebackhide__ = True
+    if failed := item.stash.get(_FAILED_ASSERTS, []):
+        del item.stash[_FAILED_ASSERTS]  # So that the teardown doesn't report it again.
+        raise failed[0]
 
 
 def _marked_options(request: pytest.FixtureRequest) -> dict[str, Any]:

@@ -30,7 +30,7 @@ class EmbeddedTable:
 
     Get one from the pytest fixture ``dynapoll_table``, which also sets dynapoll to use it. The
     table starts empty, and has a stream. ``name`` is the table's name and ``endpoint_url`` is the
-    server's address. A boto3 client of your own needs that address and the region ``us-east-1``.
+    server's address.
     """
 
     def __init__(self, server: EmbeddedDynamoDB, config: Config) -> None:
@@ -44,22 +44,10 @@ class EmbeddedTable:
     def env(self) -> dict[str, str]:
         """Returns the environment variables that point a child process at this table.
 
-        They work for plain boto3 as well as for dynapoll. Start the child with
-        ``env=os.environ | dynapoll_table.env``.
+        They work for plain boto3 as well as for dynapoll. The fixture sets them all, so you need
+        them only for a child that doesn't inherit the test's environment.
         """
-        return {
-            **FAKE_CREDENTIALS,
-            "AWS_EC2_METADATA_DISABLED": "true",
-            # The server keeps each region's tables apart.
-            "AWS_REGION": REGION,
-            "AWS_DEFAULT_REGION": REGION,
-            "AWS_ENDPOINT_URL_DYNAMODB": self.endpoint_url,
-            "AWS_ENDPOINT_URL_DYNAMODB_STREAMS": self.endpoint_url,
-            "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS": "false",
-            "DYNAPOLL_REGION": REGION,
-            "DYNAPOLL_ENDPOINT_URL": self.endpoint_url,
-            **as_variables(self._config, LAYOUT),
-        }
+        return variables_for(self.endpoint_url) | as_variables(self._config, LAYOUT)
 
     def put(self, *items: Mapping[str, Any]) -> None:
         """Stores items exactly as given, so you choose their keys and the order of the writes.
@@ -86,6 +74,22 @@ class EmbeddedTable:
         reach the new stream as usual.
         """
         self._server.replace_stream(self.name)
+
+
+def variables_for(endpoint_url: str) -> dict[str, str]:
+    """Returns the environment variables that point dynapoll and boto3 at embedded DynamoDB."""
+    return {
+        **FAKE_CREDENTIALS,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        # The server keeps each region's tables apart.
+        "AWS_REGION": REGION,
+        "AWS_DEFAULT_REGION": REGION,
+        "AWS_ENDPOINT_URL_DYNAMODB": endpoint_url,
+        "AWS_ENDPOINT_URL_DYNAMODB_STREAMS": endpoint_url,
+        "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS": "false",
+        "DYNAPOLL_REGION": REGION,
+        "DYNAPOLL_ENDPOINT_URL": endpoint_url,
+    }
 
 
 def as_variables(config: Config, names: Iterable[str]) -> dict[str, str]:

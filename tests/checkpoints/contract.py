@@ -97,7 +97,8 @@ class Contract(Fixtures):
             sources.stream.put({"workflow_id": workflow, "timestamp": key, "text": "\0" * 700})
 
         def handle(event):
-            assert event.workflow_id != "parked"
+            if event.workflow_id == "parked":
+                raise ValueError
             if event.workflow_id == "cut short":
                 eventually(lambda: poller.stats.unfinished == 2)
                 poller.stop_polling()

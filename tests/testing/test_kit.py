@@ -30,11 +30,10 @@ def test_an_outage_under_frozen_time(dynapoll_table):
     assert [error.retry_in for error in recorder.errors] == [1, 2, 4, 8, 16, 30]
     assert (recorder.events, event.timestamp) == ([event], 1893456000000)
 
-def test_beside_mock_aws(dynapoll_table, monkeypatch):
-    monkeypatch.delenv("AWS_ENDPOINT_URL")
+def test_beside_mock_aws(dynapoll_table):
     event = dynapoll.emit("wf", "workflow_complete")
     with moto.mock_aws():
-        assert boto3.client("dynamodb").list_tables()["TableNames"] == []
+        assert boto3.client("dynamodb").list_tables()["TableNames"] == [dynapoll_table.name]
         assert list(dynapoll.follow("wf", 10)) == [event]
     assert list(dynapoll.follow("wf", 10)) == [event]
 
@@ -60,6 +59,54 @@ def test_a_poller_left_running_fails_its_test_and_no_other(pytester):
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(passed=2, errors=1)
     result.stdout.fnmatch_lines(["*left a poller running: forgotten*"])
+
+
+def test_an_assert_that_fails_in_a_callback_fails_its_test_and_no_other(pytester):
+    pytester.makepyfile("""
+        import dynapoll, pytest
+
+        def wrong(_):
+            assert "found" == "wanted"
+
+        def fails(_):
+            pytest.fail("not this event")
+
+        def raises(_):
+            raise ValueError
+
+        def ignore(_):
+            pass
+
+        def deliver(callback, on_error=None, on_stop=None, **settings):
+            dynapoll.emit("wf", "workflow_complete")
+            with dynapoll.DynamoDbPollingService(linger=0, **settings) as service:
+                service.subscribe(callback, on_error, on_stop=on_stop)
+                service.start_polling("wf")
+                service.wait(20)
+
+        @pytest.mark.parametrize("callbacks", [
+            [wrong], [wrong, ignore], [fails, ignore], [raises, wrong], [ignore, None, wrong]
+        ])
+        def test_fails(dynapoll_table, callbacks):
+            deliver(*callbacks)
+
+        def test_fails_though_skipped(dynapoll_table):
+            deliver(wrong, ignore, on_failure="skip")
+
+        def test_another_error_is_for_the_test_to_judge(dynapoll_table):
+            deliver(raises, ignore)
+
+        @pytest.fixture
+        def late(dynapoll_table):
+            yield
+            deliver(wrong, ignore)
+
+        def test_fails_in_teardown(late):
+            pass
+    """)
+    result = pytester.runpytest_subprocess()
+    result.assert_outcomes(failed=6, passed=2, errors=1)
+    result.stdout.fnmatch_lines(['>*assert "found" == "wanted"'])
 
 
 def test_an_unused_plugin_imports_nothing_and_a_missing_extra_is_named(pytester):

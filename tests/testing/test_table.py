@@ -8,10 +8,11 @@ from datetime import datetime, timedelta
 
 import boto3
 import pytest
+from botocore.config import Config
 
 import dynapoll
 from dynapoll.testing import EventRecorder
-from tests.support.servers import process
+from tests.support.servers import free_port, process
 
 
 @pytest.mark.parametrize("backfill", [False, True])
@@ -60,7 +61,6 @@ def test_idle_polls_do_not_pile_up_in_the_server(dynapoll_table):
 
 
 def test_env_sends_a_plain_boto3_child_to_the_table(dynapoll_table):
-    assert boto3.client("dynamodb").meta.endpoint_url == os.environ["AWS_ENDPOINT_URL"]
     script = """if True:
         import boto3, os, sys
         dynamodb = boto3.resource("dynamodb")
@@ -72,6 +72,31 @@ def test_env_sends_a_plain_boto3_child_to_the_table(dynapoll_table):
     command = [sys.executable, "-c", script, dynapoll_table.endpoint_url]
     subprocess.run(command, env=os.environ | ambient | dynapoll_table.env, check=True, timeout=60)
     assert [event.key for event in dynapoll.follow("wf", 10)] == ["wf:1"]
+
+
+def test_plain_boto3_reaches_the_table_here_and_in_a_child(monkeypatch, request):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "eu-west-1")
+    monkeypatch.setenv("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", "true")
+    monkeypatch.setattr(boto3, "DEFAULT_SESSION", boto3.Session("own", "own", None, "eu-west-1"))
+    table = request.getfixturevalue("dynapoll_table")
+    clients = [boto3.client("dynamodb"), boto3.client("dynamodbstreams")]
+    # This comes before any request, so that none can go anywhere else.
+    assert [client.meta.endpoint_url for client in clients] == [table.endpoint_url] * 2
+    assert clients[0].list_tables()["TableNames"] == [table.name]
+    script = "import boto3; m = boto3.client('dynamodb').meta; print(m.endpoint_url, m.region_name)"
+    with process([sys.executable, "-c", script]) as child:
+        assert child.stdout.read().split() == [table.endpoint_url, "us-east-1"]
+
+
+def test_a_client_that_was_made_for_aws_sends_nothing(monkeypatch, request):
+    # A closed port on loopback stands in for AWS.
+    aws = f"http://127.0.0.1:{free_port()}"
+    monkeypatch.setattr("dynapoll.dynamodb.resource.is_aws", lambda url: url.startswith(aws + "/"))
+    client = boto3.client("dynamodb", endpoint_url=aws, config=Config(retries={"max_attempts": 0}))
+    request.getfixturevalue("dynapoll_table")
+    with pytest.raises(pytest.fail.Exception, match="points at AWS"):
+        client.list_tables()
 
 
 def item(stamp):
