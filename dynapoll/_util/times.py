@@ -1,7 +1,8 @@
 """Converts instants between ``datetime``, ISO 8601 text, and whole microseconds since 1970.
 
 dynapoll keeps instants as microseconds, called ``micros`` here, because integers compare and add
-exactly. A time that has no zone is always taken to be in UTC.
+exactly. A time that has no zone is taken to be in UTC here. ``events/since.py`` is stricter with
+one that a person gave.
 """
 
 import re
@@ -43,13 +44,18 @@ def format_time(micros: int, timespec: str = "microseconds") -> str:
 
 
 def parse_time(text: str) -> int:
-    """Returns the microseconds since 1970 for ISO 8601 text, or raises ``ValueError``.
+    """Returns the microseconds since 1970 for ISO 8601 text, or raises ``ValueError``."""
+    return parse_time_and_zone(text)[0]
+
+
+def parse_time_and_zone(text: str) -> tuple[int, bool]:
+    """Returns what ``parse_time`` does, and whether the text has a zone.
 
     It accepts what people type as well as the strict form: quotes, lower case, "UTC" or "GMT", a
-    space before the zone, and a year or a month alone.
+    space before the zone, a date with a zone, and a year or a month alone.
     """
     if _AS_SERVERS_WRITE(text):
-        return to_micros(datetime.fromisoformat(text))
+        return to_micros(datetime.fromisoformat(text)), True
     text = text.strip().strip("\"'").upper()
     # fromisoformat takes any character between date and time, so it would misread epoch numbers.
     if len(text) > 64 or re.match(r"\d{9}|\d{8}\.", text):
@@ -58,7 +64,7 @@ def parse_time(text: str) -> int:
     text = _LOOSE_OFFSET.sub(lambda m: m[1] + (m[2] or "+") + m[3], text)
     text = _ORDINAL_DATE.sub(_calendar_date, text)
     text = re.sub(r"^(\d{4})(-\d\d)?$", lambda m: f"{m[1]}{m[2] or '-01'}-01", text)
-    text = re.sub(r"^([\d-]+)Z$", r"\1", text)
+    text = re.sub(r"^(\d{4}-?\d\d-?\d\d) ?(Z|[+-]\d\d:?\d\d)$", r"\1T00\2", text)
     # fromisoformat refuses 24:00 and leap seconds, and misreads a fraction of an hour or a minute.
     # Those are taken out of the text, and added to the result afterwards.
     text, end_of_day = re.subn(r"(?<=T)24(?=(:?00){0,2}([.,]0+)?($|[Z+-]))", "00", text)
@@ -67,7 +73,8 @@ def parse_time(text: str) -> int:
     if match := re.search(r"[T ]\d\d(:?\d\d)?([.,]\d+)", text):
         extra += round(float(match[2].replace(",", ".")) * (60e6 if match[1] else 3600e6))
         text = text[: match.start(2)] + text[match.end(2) :]
-    return to_micros(datetime.fromisoformat(text)) + extra
+    moment = datetime.fromisoformat(text)
+    return to_micros(moment) + extra, moment.tzinfo is not None
 
 
 def _calendar_date(match: re.Match[str]) -> str:

@@ -4,8 +4,10 @@ The names and limits that the feed's server and client must agree on are here to
 at one change alone. Whether a change fits its task's state is decided in ``history/entry.py``.
 """
 
+import contextlib
 import json
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 import attrs
@@ -83,6 +85,17 @@ class Change:
 def compact(value: object) -> str:
     """Returns ``value`` as JSON without spaces, which is how the log stores and measures it."""
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
+
+
+def exact_float(number: str) -> float:
+    """Converts a JSON number as the log stores it. Raises ``InputError`` if that would round it."""
+    with contextlib.suppress(ArithmeticError):
+        if Decimal(repr(float(number))) == Decimal(number):
+            return float(number)
+    raise InputError(
+        f"The feed would have to round the number {quoted(number)}. Give it with at most 15 "
+        "digits, or as text, in double quotes."
+    )
 
 
 def check_change(kind: object, task_id: object, data: object) -> dict[str, Any]:

@@ -23,13 +23,14 @@ from dynapoll.changes.client.poller import DIALECTS, Feed, feed_config
 from dynapoll.changes.client.transport import UNREACHABLE
 from dynapoll.changes.history.log import open_store
 from dynapoll.changes.history.retention import cutoff
-from dynapoll.changes.model import DEFAULT_PATH, DEFAULT_RATE
+from dynapoll.changes.model import DEFAULT_PATH, DEFAULT_RATE, exact_float
 from dynapoll.changes.wsgi import keys
 from dynapoll.changes.wsgi.factory import make_app
-from dynapoll.cli.arguments import parse_fields, takes
+from dynapoll.cli.arguments import one_name, parse_fields, takes
 from dynapoll.cli.foreground import serve_until_signalled
 from dynapoll.commands import exits, flags
 from dynapoll.commands.interrupts import drain
+from dynapoll.config.values import unquoted
 from dynapoll.delivery.loop import Loop, LoopOptions
 from dynapoll.engine.assembly import assemble
 from dynapoll.engine.follower import Follower
@@ -120,7 +121,8 @@ def serve(
 @click.option("--write", is_flag=True, help="Let it POST changes too.")
 def add_key(name: str, keys_file: Path, project: tuple[str, ...], write: bool) -> None:
     """Make a key and print it, once. A running server takes it up at once."""
-    click.echo(keys.add_key(keys_file, Grant(name, project or None, write)))
+    projects = [one_name("--project", [each]) or "" for each in project]
+    click.echo(keys.add_key(keys_file, Grant(name, projects or None, write)))
 
 
 @changes.command("list-keys")
@@ -157,9 +159,9 @@ def record(
 ) -> None:
     """Write one change straight to the store, and print it.
 
-    A VALUE is read as JSON if it can be, and otherwise as text.
+    A VALUE is read as JSON if it can be, and otherwise as text, as for 'dynapoll emit'.
     """
-    data = parse_fields(fields, float)
+    data = parse_fields(fields, exact_float)
     with _open(store, options) as log:
         try:
             change = log.record(change_type, task, data)
@@ -187,9 +189,13 @@ def trim(store: str, keep: str, **options: Any) -> None:
 
 @changes.command()
 @click.argument("url")
-@click.option("--since", metavar="TIME", help="Start after this ISO 8601 time, not with the board.")
-@click.option("--status", help="Only tasks with this status.")
-@click.option("--project", help="Only tasks in this project.")
+@click.option(
+    "--since",
+    metavar="TIME",
+    help="Skip the board, and start from 'now', 'oldest', an age such as 5m, or an ISO 8601 time.",
+)
+@click.option("--status", multiple=True, help="Only tasks with this status.")
+@click.option("--project", multiple=True, help="Only tasks in this project.")
 @click.option("--dialect", type=click.Choice(DIALECTS, case_sensitive=False), default="dynapoll")
 @takes(flags.JSON, *flags.ENDING, *flags.PACE, *flags.LEASE)
 def watch(url: str, since: str | None, dialect: str, **options: Any) -> int:
@@ -199,10 +205,11 @@ def watch(url: str, since: str | None, dialect: str, **options: Any) -> int:
     doesn't, it is polled every 30 s, slowing to 300 s while nothing changes.
     """
     console = Console(sys.stdout, sys.stderr, json=options["json"])
-    if not (key := os.environ.get("DYNAPOLL_API_KEY", "").strip()):
+    if not (key := unquoted(os.environ.get("DYNAPOLL_API_KEY", "")).strip()):
         raise click.UsageError("Set DYNAPOLL_API_KEY to a key of this feed.")
     wait = _WAIT if options["interval"] is None else None
-    feed = Feed(url, key, Filter(options["status"], options["project"]), dialect, wait)
+    wanted = Filter(*(one_name(f"--{name}", options[name]) for name in ("status", "project")))
+    feed = Feed(url, key, wanted, dialect, wait)
     config = feed_config(flags.settings_from(options) | {"stop_on_permanent_error": True})
     loop_options = LoopOptions(
         timeout=flags.timeout_from(options),

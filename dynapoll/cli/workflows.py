@@ -69,13 +69,13 @@ def _describe_stream(table: Table) -> None:
 def emit(workflow: str, event_type: str, fields: tuple[str, ...], **options: Any) -> None:
     """Write one event, and print it.
 
-    A VALUE is read as JSON if it can be, and otherwise as text: n=42 is a number, and n='"42"' is
-    text. ttl=3600 lets the event expire in an hour. Its key is in the format of the workflow's
-    last key.
+    A VALUE is read as JSON if it can be, and otherwise as text: n=42 is a number, and n='"42"' and
+    n=007 are text. n=1.10 could be either, and is refused. ttl=1h lets the event expire in an hour.
+    Its key is in the format of the workflow's last key.
     """
     attributes = parse_fields(fields, Decimal)
     ttl, config = attributes.pop("ttl", None), load_config(**flags.settings_from(options))
-    event = writer.write(config, workflow, event_type, attributes, ttl, like_last_key=True)
+    event = writer.write(config, workflow, event_type, attributes, ttl)
     click.echo(event.to_json())
 
 

@@ -91,10 +91,8 @@ _FOR_HANDLERS = _settings(["retries", "on_failure"])
 LATER_FOR_A_WORKFLOW = [*_LATER, *_FOR_HANDLERS, *_KEY_FORMAT]
 LATER_FOR_A_TABLE = [*_LATER, *_FOR_HANDLERS, *_LATER_TABLE_ONLY, *_settings(["workers"])]
 LATER_FOR_TAIL = [*_LATER, *_LATER_TABLE_ONLY]
-_SINCE_KEY = (
-    "Start after this sort key or, where keys tell the time, an ISO 8601 time or an age such as 5m."
-)
-_SINCE_TIME = "an ISO 8601 time, an age such as 5m, or 'oldest'."
+_SINCE_TIME = "'now', 'oldest', an age such as 5m, or an ISO 8601 time."
+_SINCE_KEY = f"Start after this sort key or, where keys tell the time, from {_SINCE_TIME}"
 _ENVELOPE = Flag(
     "envelope", "Print JSON that wraps each item with its action, and the item before."
 )
@@ -119,7 +117,7 @@ FOR_TAIL = [
         True,
     ),
     Flag("require_events", "End with status 3 if there was no event to print."),
-    Flag("since", f"{_SINCE_KEY} With --all: {_SINCE_TIME}", "KEY|TIME"),
+    Flag("since", f"{_SINCE_KEY} With --all, only a time.", "KEY|TIME"),
     _LAST,
     Flag(
         "all",
@@ -151,7 +149,11 @@ FOR_MIRROR = [
 def settings_from(options: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings that were given as flags, parsed. A bad value is a ``ConfigError``."""
     return {
-        name: parse(name, value, f"the flag {Flag(name, '').spellings[0]}")
+        name: parse(
+            name,
+            values.unquoted(value) if isinstance(value, str) else value,
+            f"the flag {Flag(name, '').spellings[0]}",
+        )
         for name, value in options.items()
         if name in SETTINGS and value is not None
     }

@@ -8,10 +8,12 @@ where the tool Agentify keeps its own configuration. ``loader.py`` checks the va
 import json
 import os
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from dynapoll._util.text import printable
+from dynapoll.config.values import shown, unquoted
 from dynapoll.errors import ConfigError
 
 # Where Agentify's config.json keeps two settings, as dotted paths. Our own file may do the same.
@@ -33,7 +35,9 @@ def file_layers() -> Iterator[tuple[str, dict[str, Any]]]:
     A later group overrides an earlier one. Raises ``ConfigError`` if a file can't be read or isn't
     a JSON object, and if the file that ``DYNAPOLL_CONFIG`` names is missing.
     """
-    named = os.environ.get("DYNAPOLL_CONFIG", "").strip()
+    named = unquoted(os.environ.get("DYNAPOLL_CONFIG", "")).strip()
+    if "://" in named:
+        raise ConfigError(f"DYNAPOLL_CONFIG must be a file's path, not {shown(named)}.")
     path = Path(os.path.expanduser(named or "dynapoll.json"))
     if named or os.path.exists(path):
         origin = printable(f"{path} (named by DYNAPOLL_CONFIG)" if named else str(path))
@@ -48,12 +52,13 @@ def file_layers() -> Iterator[tuple[str, dict[str, Any]]]:
 
 def _read(path: Path, origin: str) -> dict[str, Any]:
     try:
-        document = json.loads(path.read_bytes())
+        # A Decimal keeps its zeros, so that 100.000 can be told from 100.
+        document = json.loads(path.read_bytes(), parse_float=Decimal)
     except OSError as error:
         raise ConfigError(
             f"Can't read the config file {origin}: {error.strerror}. Check its path and mode."
         ) from error
-    except (ValueError, RecursionError) as error:
+    except (ValueError, ArithmeticError, RecursionError) as error:
         raise ConfigError(
             f"The config file {origin} isn't valid JSON: {error}. Correct it, or remove it."
         ) from error

@@ -20,7 +20,8 @@ from typing import Any
 
 import attrs
 
-from dynapoll._util.text import printable, quoted
+from dynapoll._util.text import printable
+from dynapoll.config import values
 from dynapoll.config.files import file_layers
 from dynapoll.config.parts import Connection
 from dynapoll.config.settings import SETTINGS, Config, parse, unknown_setting
@@ -87,7 +88,7 @@ def load_connection(**settings: Any) -> Connection:
 
 def _load(wanted: Container[str], arguments: Mapping[str, Any]) -> Config:
     merged: dict[str, Any] = {}
-    for origin, layer in _written_layers():
+    for origin, layer in _written_layers(wanted):
         merged |= read_written(layer, origin, wanted)
     merged |= configured | _parse_layer(arguments, "the arguments")
     return Config(**{name: value for name, value in merged.items() if name in wanted})
@@ -101,11 +102,13 @@ def resolve(config: Config | None, settings: Mapping[str, Any]) -> Config:
     if config is None:
         return load_config(**settings)
     if not isinstance(config, Config):
-        raise ConfigError(f"config must come from load_config() or Config(), not {quoted(config)}.")
+        raise ConfigError(
+            f"config must come from load_config() or Config(), not {values.shown(config)}."
+        )
     return attrs.evolve(config, **_parse_layer(settings, "the arguments")) if settings else config
 
 
-def _written_layers() -> Iterator[Layer]:
+def _written_layers(wanted: Container[str]) -> Iterator[Layer]:
     """Yields the layers from the file, the environment and the host, lowest priority first.
 
     Other programs may set variables with our prefix. So an unknown variable is an error only if it
@@ -117,7 +120,12 @@ def _written_layers() -> Iterator[Layer]:
             written = variable.removeprefix(_PREFIX)
             origin = f"the environment variable {printable(variable)}"
             if (name := _normalise(written)) in SETTINGS:
-                yield origin, {written: os.environ.get(variable)}
+                if values.has_debris(typed := os.environ.get(variable, "")) and name in wanted:
+                    raise ConfigError(
+                        f"The value of {origin} has a comment or a lone quote in it. Remove that "
+                        "or, if it is part of the value, put the whole value in quotes."
+                    )
+                yield origin, {written: values.unquoted(typed)}
             elif not _KUBERNETES_SUFFIX.search(variable) and (meant := _name_meant_by(name)):
                 raise unknown_setting(written, origin, meant)
     for host_layer in host_layers:

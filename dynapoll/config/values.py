@@ -7,6 +7,7 @@ also the best description of what the parser accepts.
 """
 
 import json
+import math
 import re
 from collections.abc import Callable
 from datetime import timedelta
@@ -14,10 +15,19 @@ from decimal import Decimal
 from typing import Any
 from urllib.parse import urlsplit
 
+import pytimeparse2  # type: ignore[import-untyped]
+
+from dynapoll._util.text import printable
+
 Parser = Callable[[Any], Any]
 
-_UNITS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_DURATION = re.compile(r"([0-9.]+(?:e[+-]?[0-9]+)?) *(ms|s|min|m|h|d|)")
+# The spellings that we let pytimeparse2 read: numbers that each have a unit. It would also take
+# 1:30 for 90 seconds, 1.2.3s for 0, and 6M for minutes, and would give months and years a length.
+_WITH_UNITS = re.compile(r"(([0-9]+(\.[0-9]+)?|\.[0-9]+) ?(?!M\b|M\d|(?i:mo|mt|y))[A-Za-z]+,? ?)+")
+# Such as 100.000, which in much of the world is a hundred thousand.
+_MAY_BE_THOUSANDS = re.compile(r"(?<![0-9.])[1-9][0-9]{0,2}\.[0-9]{3}(?![0-9])").search
+_QUOTES = "\"'\u201c\u201d\u2018\u2019"
+_QUOTED = re.compile(r"\"([^\"]*)\"|'([^']*)'|\u201c([^\u201d]*)\u201d|\u2018([^\u2019]*)\u2019")
 _ACTIONS = ("insert", "modify", "remove", "expire")
 _KEY_FORMATS = (
     *("seconds", "milliseconds", "microseconds", "nanoseconds"),
@@ -27,6 +37,30 @@ _KEY_FORMATS = (
 _OFF = {"none", "null", "off", "never"}
 # The longest time allowed: about 31 years, which is well within what a thread can wait for.
 _MAX_SECONDS = 1e9
+
+
+def unquoted(typed: str) -> str:
+    """Removes the quotes around a value, and its line ending. Docker's env files keep both."""
+    match = _QUOTED.fullmatch(typed.strip())
+    return match[0][1:-1] if match else typed.rstrip("\r\n")
+
+
+def has_debris(typed: str) -> bool:
+    """Returns True if a variable has a comment after its value, or a quote at only one end."""
+    typed = typed.strip()
+    if not typed or _QUOTED.fullmatch(typed):
+        return False
+    return (typed[0] in _QUOTES) != (typed[-1] in _QUOTES) or bool(re.search(r"\s#", typed))
+
+
+def shown(value: object) -> str:
+    """Returns a refused value for a message, without any part that could be a URL's password.
+
+    The value is known to be malformed, so this doesn't rely on finding a well-formed URL in it.
+    """
+    text = str(value) if isinstance(value, Decimal) else repr(value)
+    text = re.sub(r"(?<=[\"'])([a-z]+://)?.*@", r"\1***@", text, count=1)
+    return printable(re.sub(r"(?i)(password=).*", r"\1***", text), 100)
 
 
 def _float(value: object) -> float:
@@ -39,25 +73,47 @@ def _float(value: object) -> float:
         return float("nan")
 
 
+def _whole(value: object) -> float:
+    """Returns the value if it is plainly a whole number, or else NaN."""
+    is_plain = (number := _float(value)).is_integer() and not _MAY_BE_THOUSANDS(str(value))
+    return number if is_plain else float("nan")
+
+
 def _duration(value: object) -> float:
-    """Returns the seconds in a number, a ``timedelta`` or text such as ``2m``, or else NaN."""
+    """Returns the seconds in a number, a ``timedelta`` or text such as ``1h30m``, or else NaN."""
     if isinstance(value, timedelta):
         return value.total_seconds()
-    if isinstance(value, str) and (match := _DURATION.fullmatch(value.strip().lower())):
-        return _float(match[1]) * _UNITS[match[2]]
+    if not isinstance(value, str):
+        return _float(value)
+    if _MAY_BE_THOUSANDS(value):
+        raise ValueError("written as in 1.5, 1500ms or 1500, since that point may mark thousands")
+    if _WITH_UNITS.fullmatch(words := " ".join(value.split())):
+        return _float(pytimeparse2.parse(words))
     return _float(value)
 
 
 def seconds(value: object) -> float:
     if not 0 <= (number := _duration(value)) <= _MAX_SECONDS:
-        raise ValueError("a number of seconds, 0 or more, such as 0.5, 500ms or 2m")
+        raise ValueError("a number of seconds, 0 or more, such as 0.5, 500ms, 2min or 1h30m")
     return number
 
 
 def positive_seconds(value: object) -> float:
     if not 0 < (number := _duration(value)) <= _MAX_SECONDS:
-        raise ValueError("a number of seconds above 0, such as 0.5, 500ms or 2m")
+        raise ValueError("a number of seconds above 0, such as 0.5, 500ms, 2min or 1h30m")
     return number
+
+
+def lifetime(value: object) -> float:
+    """Parses how long data is kept. The unit ``m`` is refused, since it could mean months."""
+    if isinstance(value, str) and re.search(r"(?<![a-z])m(?![a-z])", value):
+        raise ValueError("written with min or d, such as 90min or 180d")
+    return seconds(value)
+
+
+def has_unit(value: object) -> bool:
+    """Returns False for a bare number, even as text."""
+    return isinstance(value, str | timedelta) and math.isnan(_float(value))
 
 
 def share(value: object) -> float:
@@ -67,9 +123,8 @@ def share(value: object) -> float:
 
 
 def count(value: object) -> int:
-    number = _float(value)
-    if not (number >= 1 and number.is_integer()):
-        raise ValueError("a whole number above 0, in plain digits")
+    if not (number := _whole(value)) >= 1:
+        raise ValueError("a whole number above 0, in plain digits such as 100 or 100000")
     return int(number)
 
 
@@ -150,12 +205,15 @@ def _items(value: object) -> list[object]:
             return list(json.loads(value))
         except ValueError:
             raise ValueError("a list, as JSON or separated by commas") from None
-    return [part for part in re.split(r"[,;]", value.strip("()")) if part.strip()]
+    return [unquoted(part) for part in re.split(r"[,;]", value.strip("()")) if part.strip()]
 
 
 def delays(value: object) -> tuple[float, ...]:
     """Parses a list of lengths of time, and returns them in ascending order without repeats."""
     if isinstance(value, str):
+        for member in re.split(r"[,;]", value):
+            if re.search(r"[A-Za-z] +[0-9]", member) and not math.isnan(_duration(member)):
+                raise ValueError("a list with commas, as in 1m,30s, or one delay, as in 1m30s")
         # Spaces may separate the members, as in "2 60", but "2 m" is one member.
         value = re.sub(r"(?<=[0-9a-z]) +(?=[0-9])", ",", value)
     try:
@@ -195,13 +253,13 @@ def on_failure(value: object) -> str:
 def retries(value: object) -> int | str:
     if str(value).strip().lower() == "forever":
         return "forever"
-    if not ((number := _float(value)) >= 0 and number.is_integer()):
-        raise ValueError("a whole number, 0 or more, or 'forever'")
+    if not (number := _whole(value)) >= 0:
+        raise ValueError("a whole number in plain digits, 0 or more, or 'forever'")
     return int(number)
 
 
 def workers(value: object) -> int:
-    if not (1 <= (number := _float(value)) <= 256 and number.is_integer()):
+    if not 1 <= (number := _whole(value)) <= 256:
         raise ValueError("a whole number from 1 to 256")
     return int(number)
 

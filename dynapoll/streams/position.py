@@ -25,7 +25,7 @@ from dynapoll._util.text import quoted
 from dynapoll._util.times import format_time
 from dynapoll.errors import InputError, SourceError
 from dynapoll.events import DynamoDbEvent
-from dynapoll.events.since import WRONG_SINCE, age_of, time_of
+from dynapoll.events.since import WRONG_SINCE, When
 from dynapoll.streams.lineage import RETENTION, Lineage
 from dynapoll.streams.requests import ItemKey, RecordRef, TableInfo
 
@@ -190,16 +190,11 @@ class Start:
             raise InputError(
                 "A backfill delivers every item, so it takes no since. Give one of them."
             )
-        if (time := time_of(since)) is not None:
-            return cls(time=time / 1e6)
-        if (age := age_of(since)) is not None:
-            return cls(age=age)
-        if isinstance(since, str) and since.strip().lower() == "oldest":
-            return cls(oldest=True)
-        raise InputError(
-            f"For a whole table, since must be an ISO 8601 time, an age such as 5m, or 'oldest', "
-            f"not {quoted(since)}."
-        )
+        return cls.at(When.parse(since))
+
+    @classmethod
+    def at(cls, when: When) -> "Start":
+        return cls(None if when.time is None else when.time / 1e6, when.age, when.oldest)
 
     def position(self, table: TableInfo) -> TablePosition:
         """Returns the position at which a new run begins.
@@ -235,7 +230,7 @@ def _check_in_stream(since: float, table: TableInfo) -> None:
     if since > table.date + CLOCK_SLACK:
         problem = (
             f"in the future: it is {iso_time(table.date)} at DynamoDB. Check this machine's clock "
-            "and the time zone; a time without one is read as UTC"
+            "and the time zone"
         )
     elif since < oldest:
         problem = (

@@ -11,7 +11,8 @@ caller describes the table, and stores the result.
 """
 
 from dynapoll._util.text import quoted
-from dynapoll.errors import CheckpointError, InputError, SourceError
+from dynapoll.errors import CheckpointError, SourceError
+from dynapoll.events.since import SPELLINGS, When
 from dynapoll.streams.cursor import is_of_another_table
 from dynapoll.streams.lineage import RETENTION
 from dynapoll.streams.position import CLOCK_SLACK, Start, TablePosition, iso_time
@@ -24,13 +25,7 @@ def destination(to: str) -> Start:
     """Parses the value of ``--to``. Raises ``InputError`` if it isn't one of the allowed forms."""
     if to.strip().lower() == "backfill":
         return Start(backfill=True)
-    try:
-        return Start.of(to, False)
-    except InputError:
-        raise InputError(
-            "--to must be an ISO 8601 time, an age such as 2h, 'oldest' or 'backfill', "
-            f"not {quoted(to)}."
-        ) from None
+    return Start.at(When.parse(to, "--to", f"'backfill', {SPELLINGS}"))
 
 
 def rewound(saved: TablePosition, to: Start, table: TableInfo, parked: int) -> TablePosition:
@@ -96,7 +91,7 @@ def _replay(saved: TablePosition, to: Start, table: TableInfo, parked: int) -> T
         )
     forwards = _refusal(
         f"it has only reached {iso_time(through)}, so that would move it forwards and skip writes",
-        "Give an earlier time; one without a time zone is read as UTC",
+        "Give an earlier time",
     )
     if to.time is not None and to.time > table.date:
         raise forwards

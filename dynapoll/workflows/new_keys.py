@@ -1,7 +1,7 @@
 """Chooses the format of a new event's sort key, such as epoch milliseconds or ISO 8601.
 
 A new key is made from the present time, and has to sort after the workflow's earlier keys. So it
-copies the format of the workflow's last key if the caller has read that, and otherwise follows the
+copies the format of the workflow's last key if there is one, and otherwise follows the
 settings. ``events/keys.py`` defines the formats.
 """
 

@@ -16,26 +16,21 @@ from typing import TypeAlias
 import attrs
 
 from dynapoll._util.text import quoted
-from dynapoll._util.times import format_time, now_micros
 from dynapoll.config import Config
 from dynapoll.dynamodb import codec
 from dynapoll.errors import InputError, SourceError
 from dynapoll.events import Key, kind_of
-from dynapoll.events.keys import KeyFormat, recognise
-from dynapoll.events.since import WRONG_SINCE, age_of, is_number, time_of
+from dynapoll.events.keys import OPAQUE, KeyFormat, recognise
+from dynapoll.events.since import SPELLINGS, WRONG_SINCE, When
 
 Since: TypeAlias = Key | float | datetime | timedelta | None
 
 _MAX_KEY_BYTES = 1024
-_DATE_AND_TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d", re.IGNORECASE).match
+_is_number = re.compile(r"[+-]?[0-9.]+([eE][+-]?[0-9]{1,3})?").fullmatch
 
 
 class KeyOrTime(str):
-    """Marks a ``since`` that came from the command line, where a time can only be given as text.
-
-    A full date and time of this class is taken as a time even if the keys hold no times, so the
-    user gets an error instead of a start at a meaningless key.
-    """
+    """A ``since`` that came from the command line."""
 
 
 @attrs.frozen
@@ -66,16 +61,17 @@ class StartFloor:
 class PendingStart:
     """A ``since`` or ``last`` that has yet to be turned into a floor.
 
-    It has either ``last``, or one or both of ``key`` and ``time``. It may turn out not to suit the
+    It has either ``last``, or one or both of ``key`` and ``when``. It may turn out not to suit the
     table, so it is kept out of the position and is never saved in a checkpoint.
     """
 
     config: Config
-    # ``since`` read as a sort key, and as a time in microseconds since 1970. Text can be both,
-    # until the workflow's keys show which was meant.
+    # ``since`` read as a sort key, and as a time. Text can be both, until the workflow's keys show
+    # which was meant.
     key: Key | None = None
-    time: int | None = None
-    from_command_line: bool = False
+    when: When | None = None
+    # ``when`` in microseconds since 1970, as it was at the call.
+    time: int = 0
     last: int | None = None
     # True once ``since`` has been found not to suit the workflow's keys.
     refused: bool = False
@@ -86,47 +82,74 @@ class PendingStart:
         Raises a permanent ``SourceError`` if ``since`` doesn't suit keys of that kind.
         """
         config, key = self.config, self.key
-        if isinstance(key, str) and kind_of(sample) == "number" and is_number(key.strip()):
-            with contextlib.suppress(ValueError, ArithmeticError):
-                return StartFloor(codec.decode(codec.encode(Decimal(key.strip()))))
         format = recognise(sample, config.sort_key_prefix, config.sort_key_format)
-        if self.time is not None and self._means_a_time(format, sample):
-            return self._floor_at(self.time, format, sample)
-        if key is None or kind_of(key) != kind_of(sample):
-            raise _wrong_since(
-                f"since is {quoted(key)}, but the sort key {quoted(config.sort_key)} holds "
-                f"{kind_of(sample)} values, such as {quoted(sample)}. Give one of that kind"
-                + (", a time, or an age such as 5m." if format.tells_time else ".")
+        tells_time = format.time_of(sample) is not None
+        if isinstance(key, str) and kind_of(sample) == "number" and _is_number(key.strip()):
+            with contextlib.suppress(ValueError, ArithmeticError):
+                key = codec.decode(codec.encode(Decimal(key.strip())))
+        elif isinstance(key, str) and tells_time:
+            key = key.strip()
+        if key is not None and kind_of(key) == kind_of(sample):
+            fits = self._is_like(key, sample, format) if tells_time else self._is_key(key, sample)
+            if fits:
+                if problem := _text_problem(key, config):
+                    raise _wrong_since(problem)
+                return StartFloor(key)
+        if self.when is not None:
+            return self._floor_at(self.when, format, sample)
+        raise _wrong_since(
+            f"since is {quoted(key)}, but the sort key {quoted(config.sort_key)} holds "
+            f"{kind_of(sample)} values, such as {quoted(sample)}"
+            + (
+                f", in the format {format.name!r}. Give a key written like that, {SPELLINGS}."
+                if tells_time
+                else ". Give one of that kind."
             )
-        if problem := _text_problem(key, config):
-            raise _wrong_since(problem)
-        return StartFloor(key)
+        )
 
-    def _means_a_time(self, format: KeyFormat, sample: Key) -> bool:
-        """Returns True if a ``since`` that can be read as a time isn't meant as a sort key."""
-        if not isinstance(key := self.key, str) or not isinstance(sample, str):
+    def _is_like(self, key: Key, sample: Key, format: KeyFormat) -> bool:
+        """Returns True if ``key`` is written as ``sample`` is, which tells the time."""
+        if key == 0:
+            return True  # This is the same in every unit.
+        own, theirs = (recognise(each, self.config.sort_key_prefix) for each in (key, sample))
+        if self.when is None:
+            # Python's isoformat() leaves out a fraction of 0, so one table's keys can differ in it.
+            own = attrs.evolve(own, digits=theirs.digits)
+        return own in {format, theirs} and format.time_of(key) is not None
+
+    def _is_key(self, key: Key, sample: Key) -> bool:
+        """Returns True if ``key`` is meant as a key, where ``sample`` doesn't tell the time."""
+        if self.when is None or not isinstance(key, str):
             return True
-        if not format.tells_time:
-            return self.from_command_line and bool(_DATE_AND_TIME(key))
-        format_of_since = recognise(key, self.config.sort_key_prefix)
-        # Text in the table's own format is a key. So is the start of such a key, such as a date.
-        is_date = format.name == "iso" and not format.prefix and re.fullmatch(r"[\d-]+", key)
-        return not (format_of_since == format or (is_date and format.zone in {"", "Z"}))
+        if self.config.sort_key_format == OPAQUE:
+            return self.when.age is None or " " not in key.strip()
+        if self.when.age is not None:
+            return False
+        # Keys such as 2026-12-25#a have a date, in a format that dynapoll can't convert times to.
+        return re.sub(r"\d", "0", str(sample)).startswith(re.sub(r"\d", "0", key))
 
-    def _floor_at(self, time: int, format: KeyFormat, sample: Key) -> StartFloor:
+    def _floor_at(self, when: When, format: KeyFormat, sample: Key) -> StartFloor:
         """Returns the floor for a time, or raises ``SourceError`` if the keys can't express it."""
-        config = self.config
-        said = f"since is a time, {format_time(time, 'seconds')}, but keys such as {quoted(sample)}"
+        said = f"since is a time, but keys such as {quoted(sample)}"
         if format.time_of(sample) is None:
             raise _wrong_since(
                 f"{said} don't tell the time, as epoch milliseconds, ISO 8601 or ULIDs would. Give "
-                "a key or use last=N (-n); or, if they do tell it, set sort_key_format."
+                "a key or use last=N (-n); or, if they do tell it, set sort_key_format. For a key "
+                "that only looks like a time, set that to 'opaque'."
             )
-        if format.prefix != (config.sort_key_prefix or ""):
+        if format.prefix != (self.config.sort_key_prefix or ""):
             raise _wrong_since(
                 f"{said} have a label before theirs, and other labels would sort apart. "
                 f"Set sort_key_prefix (--sort-key-prefix) to {quoted(format.prefix)}."
             )
+        if problem := when.zone_problem():
+            raise _wrong_since(problem)
+        time = self.time
+        if when.is_now:
+            # Keys are rounded down, so the next event may get one from a little before now.
+            time = time // format.step * format.step - 1
+        elif format.name == "iso" and re.fullmatch(r"[\d-]+Z?", str(self.key).strip()):
+            time -= 1  # A date sorts before all of that day's keys, even the one at midnight.
         try:
             return StartFloor(format.bound(time), format, time)
         except OverflowError:
@@ -145,30 +168,24 @@ def parse_start(since: object, last: object, config: Config) -> PendingStart | N
         if since is not None:
             raise InputError("since and last (-n) each say where to start. Give one of them.")
         return PendingStart(config, last=last)
-    if since is None:
+    when = When.parse(since) if isinstance(since, datetime | timedelta) else When.guess(since)
+    if since is None or (when is not None and when.oldest):
         return None
-    if isinstance(since, datetime | timedelta):
-        return PendingStart(config, time=_time_in(since))
-    if isinstance(since, KeyOrTime):
-        return PendingStart(config, str(since).strip(), _time_in(since), from_command_line=True)
+    if when is not None:
+        key = str(since) if isinstance(since, str) and not when.is_now else None
+        return PendingStart(config, key, when, when.micros())
     try:
-        key: Key = codec.decode(codec.encode(since))
+        stored: Key = codec.decode(codec.encode(str(since) if isinstance(since, str) else since))
     except ValueError as error:
         raise InputError(f"since can't be {quoted(since)}: {error}.") from None
-    if kind_of(key) is None or key in {"", b""}:
+    if kind_of(stored) is None or stored in {"", b""}:
         raise InputError(
             "since must be a sort key (a number, text or bytes), a time or an age, "
             f"not {quoted(since)}."
         )
-    if (time := _time_in(key)) is None and (problem := _text_problem(key, config)):
+    if problem := _text_problem(stored, config):
         raise InputError(problem)
-    return PendingStart(config, key, time)
-
-
-def _time_in(since: object) -> int | None:
-    """Returns the microseconds since 1970 that a time or an age means, or else ``None``."""
-    age = age_of(since)
-    return time_of(since) if age is None else now_micros() - round(age * 1e6)
+    return PendingStart(config, stored)
 
 
 def _wrong_since(message: str) -> SourceError:
@@ -179,7 +196,10 @@ def _text_problem(key: Key, config: Config) -> str | None:
     """Returns an error message if ``key`` lacks the prefix or has an impossible length."""
     prefix = config.sort_key_prefix
     if prefix and not (isinstance(key, str) and key.startswith(prefix)):
-        return f"since is {quoted(key)}. Give a whole sort key, which starts with {quoted(prefix)}."
+        return (
+            f"since is {quoted(key)}. Give a whole sort key, which starts with {quoted(prefix)}, "
+            f"or {SPELLINGS}."
+        )
     raw = key.encode(errors="replace") if isinstance(key, str) else key
     if isinstance(raw, bytes) and not 0 < len(raw) <= _MAX_KEY_BYTES:
         return f"since must be a sort key, and those have 1 to {_MAX_KEY_BYTES:,} bytes."

@@ -5,7 +5,7 @@ therefore conditional, and moves to the next free key instead of overwriting. ``
 chooses the key's format, and ``dynamodb/write.py`` makes the write safe to retry.
 """
 
-import logging
+import contextlib
 import math
 from collections.abc import Mapping
 from datetime import timedelta
@@ -16,7 +16,6 @@ from dynapoll._util.text import quoted
 from dynapoll._util.times import format_time, now_micros
 from dynapoll.config import Config, load_config, values
 from dynapoll.config.loader import resolve
-from dynapoll.config.settings import SETTINGS
 from dynapoll.dynamodb import codec, failures
 from dynapoll.dynamodb.table import STREAM, ensure_stream, ensure_table
 from dynapoll.dynamodb.target import events_table
@@ -26,8 +25,6 @@ from dynapoll.events import DynamoDbEvent, Key, check_workflow_id, make_event, t
 from dynapoll.events.keys import KeyFormat
 from dynapoll.workflows import new_keys
 from dynapoll.workflows.schema import Schema, retry_with_table_keys
-
-logger = logging.getLogger("dynapoll")
 
 _TTL = "ttl"
 _MAX_ITEM_BYTES = 400 * 1024
@@ -44,8 +41,13 @@ _MAX_BURSTS = 1000
 # After this many taken keys in a row, check that the table has a sort key. If it has none, every
 # key would seem to be taken, and the search would never end.
 _CHECK_TABLE_AFTER = 3
-# The names of settings that ``emit`` has been given as fields. Each gets one warning.
-_warned: set[str] = set()
+# The settings for the connection and for the table's layout. Someone who gives one to ``emit``
+# expects it to apply, as it does for ``follow``.
+_NOT_FIELDS = {
+    *("table_name", "region", "profile", "endpoint_url", "session", "max_pool_connections"),
+    *("partition_key", "sort_key", "sort_key_prefix", "sort_key_format"),
+    *("type_attribute", "complete_types", "error_types"),
+}
 
 
 def emit(
@@ -53,23 +55,24 @@ def emit(
     event_type: str,
     attributes: Mapping[str, Any] | None = None,
     *,
-    ttl: float | timedelta | None = None,
+    ttl: float | str | timedelta | None = None,
     config: Config | None = None,
     **fields: Any,
 ) -> DynamoDbEvent:
     """Stores one event in a workflow, with a sort key made from the present time, and returns it.
 
-    It never overwrites another event: if the key is taken, it uses the next free one. Temporary
-    failures are retried for a few seconds, and a retry never stores a second copy.
+    The key is in the format of the workflow's last one. It never overwrites another event: if the
+    key is taken, it uses the next free one. Temporary failures are retried for a few seconds, and a
+    retry never stores a second copy.
 
     - ``workflow_id`` is the value of the partition key, and ``event_type`` is text such as
       ``"progress"``.
     - ``fields`` are the event's other attributes. Put any whose name can't be a keyword here, such
       as ``config``, in the mapping ``attributes``.
-    - ``ttl`` is how long the event should live, in seconds or as a ``timedelta``. A number from
-      10**9 up is the expiry time itself, in epoch seconds.
-    - ``config`` replaces the settings in force. A keyword that is named like a setting is stored as
-      a field, so pass ``config=load_config(table_name=...)`` to change a setting.
+    - ``ttl`` is how long the event should live: seconds, a ``timedelta``, or text such as
+      ``"30d"``. A number from 10**9 up is the expiry time itself, in epoch seconds.
+    - ``config`` replaces the settings in force, as in ``config=load_config(table_name=...)``. A
+      keyword that is named like a setting for the connection or the table's layout is refused.
 
     Raises ``InputError`` if the event can't be stored as given, for example because it is over
     400 KB, and ``SourceError`` if DynamoDB fails.
@@ -79,42 +82,30 @@ def emit(
             "config must be a Config and attributes a mapping. To store a field of either name, "
             "put it in attributes: emit(id, type, {'config': ...})."
         )
-    for name in sorted(fields.keys() & SETTINGS.keys() - _warned):
-        _warned.add(name)
-        logger.warning(
-            "emit() stores %s as a field of the event. For the setting, give "
-            "config=dynapoll.load_config(%s=...). For a field, attributes avoids this warning.",
-            name,
-            name,
+    if name := min(fields.keys() & _NOT_FIELDS, default=None):
+        raise InputError(
+            f"{name} could be a setting or a field of the event. For the setting, give "
+            f"config=dynapoll.load_config({name}=...). For a field, give "
+            f"attributes={{{name!r}: ...}}."
         )
     item = {**(attributes or {}), **fields}
     return write(config or load_config(), workflow_id, event_type, item, ttl)
 
 
 def write(
-    config: Config,
-    workflow_id: Key,
-    event_type: str,
-    fields: Mapping[str, Any],
-    ttl: object,
-    *,
-    like_last_key: bool = False,
+    config: Config, workflow_id: Key, event_type: str, fields: Mapping[str, Any], ttl: object
 ) -> DynamoDbEvent:
-    """Stores one event as ``emit`` does, with its fields already gathered in one mapping.
-
-    With ``like_last_key``, it first reads the workflow's last key, and gives the new key the same
-    format. The command line uses that.
-    """
+    """Stores one event as ``emit`` does, with its fields already gathered in one mapping."""
     check_workflow_id(workflow_id)
     if not isinstance(event_type, str) or not event_type.strip():
         raise InputError(f"The event type must be text, such as 'note', not {quoted(event_type)}.")
     if ttl is not None:
         fields = {**fields, _TTL: _expiry(ttl, now_micros() // 10**6)}
-    schema, last = Schema.assumed(config, workflow_id), None
-    if like_last_key:
-        schema, last = retry_with_table_keys(
-            schema, partial(new_keys.last_key, workflow_id=workflow_id)
-        )
+    schema = Schema.assumed(config, workflow_id)
+    _item(schema, workflow_id, event_type, fields, 0)  # A bad event needs no request to refuse it.
+    schema, last = retry_with_table_keys(
+        schema, partial(new_keys.last_key, workflow_id=workflow_id)
+    )
     return retry_with_table_keys(schema, partial(_store, workflow_id, event_type, fields, last))[1]
 
 
@@ -123,27 +114,35 @@ def _store(
 ) -> DynamoDbEvent:
     """Builds the item for a table with this schema, stores it, and returns it as an event."""
     config, workflow_id = schema.config, schema.partition(workflow_id)
-    for name in (config.partition_key, config.sort_key, config.type_attribute, TOKEN):
-        if name in fields:
-            raise InputError(f"emit() sets {quoted(name)} itself. Leave it out, or rename it.")
     format = new_keys.format_for(schema, last)
     now = now_micros() // format.step * format.step
     # If the last key is of this same moment, a fraction or a suffix may make it sort above the new
     # one. Moving on by one step keeps the new event last.
     if now <= (format.time_of(last) or 0) < now + format.step:
         now += format.step
-    keys = {config.partition_key: workflow_id, config.sort_key: format.key_at(now)}
-    wire = codec.encode_item({**keys, config.type_attribute: event_type, **fields})
-    wire[TOKEN] = new_token()
-    if (size := codec.item_size(wire)) > _MAX_ITEM_BYTES:
-        raise _too_large(size)
+    wire = _item(schema, workflow_id, event_type, fields, format.key_at(now))
     try:
         _put_at_free_key(config, workflow_id, wire, format, now)
     except SourceError as error:
         if error.code == failures.INVALID and "size" in str(error.__cause__):
-            raise _too_large(size) from error
+            raise _too_large(codec.item_size(wire)) from error
         raise
     return make_event(config, workflow_id, codec.decode_item(wire), late=False)
+
+
+def _item(
+    schema: Schema, workflow_id: Key, event_type: str, fields: Mapping[str, Any], key: Key
+) -> codec.Wire:
+    config = schema.config
+    for name in (config.partition_key, config.sort_key, config.type_attribute, TOKEN):
+        if name in fields:
+            raise InputError(f"emit() sets {quoted(name)} itself. Leave it out, or rename it.")
+    keys = {config.partition_key: workflow_id, config.sort_key: key}
+    wire = codec.encode_item({**keys, config.type_attribute: event_type, **fields})
+    wire[TOKEN] = new_token()
+    if (size := codec.item_size(wire)) > _MAX_ITEM_BYTES:
+        raise _too_large(size)
+    return wire
 
 
 def _put_at_free_key(
@@ -167,19 +166,19 @@ def _expiry(ttl: object, now: int) -> int:
     """Returns the expiry time that ``ttl`` means. Both that and ``now`` are in epoch seconds."""
     if isinstance(ttl, int | float) and _EPOCH_SECONDS.start <= ttl < _EPOCH_SECONDS.stop:
         if ttl < now:
-            logger.warning(
-                "The event's expiry, %s, is in the past: from 10**9 up, ttl=%d is a time in epoch "
-                "seconds. For a time to live, give seconds, not milliseconds.",
-                format_time(int(ttl) * 10**6, "seconds"),
-                ttl,
+            raise InputError(
+                f"From 10**9 up, ttl is a time in epoch seconds, and {ttl} is in the past: "
+                f"{format_time(int(ttl) * 10**6, 'seconds')}. For a time to live, give seconds, "
+                "not milliseconds."
             )
         return int(ttl)
-    try:
-        return now + math.ceil(values.positive_seconds(ttl))
-    except ValueError:
-        raise InputError(
-            f"ttl must be the seconds to live, or an expiry in epoch seconds, not {quoted(ttl)}."
-        ) from None
+    with contextlib.suppress(ValueError):
+        if seconds := values.lifetime(ttl):
+            return now + math.ceil(seconds)
+    raise InputError(
+        "ttl must be the seconds to live, a length of time such as 90min, 12h or 180d, or an "
+        f"expiry in epoch seconds; not {quoted(ttl)}."
+    )
 
 
 def _too_large(size: int) -> TooLargeError:

@@ -144,7 +144,7 @@ def test_a_keep_that_is_wrong_or_could_be_misread_drops_nothing(keep):
         assert status(log, since=START) == 200
 
 
-@pytest.mark.parametrize("keep", ["1d", " 1 D ", "24h", "1440m", "1440MIN", "86400s", 86400])
+@pytest.mark.parametrize("keep", ["1d", " 1 D ", "24h", "1 day", "1440MIN", "86400s"])
 def test_keep_as_people_type_it(keep):
     with open_change_log() as log:
         for task, time in (("a", "2020-01-01T11:59"), ("b", "2020-01-01T12:01")):

@@ -1,7 +1,6 @@
 """Reading, writing and listing on tables that dynapoll didn't make."""
 
 import json
-import re
 
 import pytest
 from click.testing import CliRunner
@@ -130,13 +129,12 @@ def test_an_arn_gives_the_region(serve):
 
 
 @freeze_time("2030-01-01")
-def test_emit_stamps_in_the_format_that_is_set(make, proxy):
+def test_emit_stamps_in_the_format_that_is_set(make):
     make(pk="S", sk="S")
     with pytest.raises(SourceError, match="Set sort_key_format"):
         emit("wf", "note")
     config = dynapoll.load_config(sort_key_format="seconds")
     assert [emit("wf", "a", config=config).timestamp for _ in "12"] == ["1893456000", "1893456001"]
-    assert "Query" not in proxy.operations
 
 
 def test_a_new_table_suits_the_format(moto_table):
@@ -161,14 +159,6 @@ def test_the_command_follows_the_last_key(make, proxy, caplog):
 def test_the_command_needs_no_permission_to_read(proxy):
     proxy.denied = {"Query"}
     assert command("emit", "wf", "note")[0]["timestamp"] > 10**12
-
-
-def test_likely_mistakes_are_stored_with_a_warning(moto_table, caplog):
-    assert emit("wf", "note", ttl=1728000000).data["ttl"] == 1728000000
-    assert [emit("wf", "note", table_name="x").data["table_name"] for _ in "12"] == ["x", "x"]
-    expired, setting = caplog.messages
-    assert re.search("2024-10-04.*in the past", expired)
-    assert "config=" in setting
 
 
 @pytest.mark.parametrize(

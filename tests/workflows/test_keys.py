@@ -9,7 +9,6 @@ from freezegun import freeze_time
 
 from dynapoll import InputError, SourceError, follow
 from dynapoll.events.keys import recognise
-from dynapoll.workflows.start import KeyOrTime
 from tests.support.memory import stamps
 
 NINE = datetime(2026, 12, 25, 9, tzinfo=UTC)
@@ -74,7 +73,7 @@ def with_text_keys(table, *keys):
 def test_a_time_gives_the_events_after_that_instant_however_keys_spell_it(moto_table, keys, after):
     with_text_keys(moto_table, *keys)
     expected = keys[::2] if after is None else keys[after:]
-    for since in (NINE, KeyOrTime("2026-12-25T11:00+02:00"), "2026-12-25T11:00+02:00"):
+    for since in (NINE, "2026-12-25T11:00+02:00"):
         assert stored(since=since) == expected
     assert stored(since=datetime(2026, 1, 1, tzinfo=UTC)) == keys
 
@@ -88,10 +87,10 @@ def test_an_age_or_digits_will_do_on_number_keys(memory, since):
 
 def test_a_time_is_refused_where_keys_do_not_tell_it_and_other_text_is_a_key(moto_table):
     with_text_keys(moto_table, "1a", "9b")
-    for since in (NINE, timedelta(minutes=5), KeyOrTime("2026-12-25T09:00Z")):
+    for since in (NINE, timedelta(minutes=5)):
         with pytest.raises(SourceError, match="don't tell the time"):
             stored(since=since)
-    assert stored(since="5m") == stored(since="2026-12-25T09:00Z") == ["9b"]
+    assert stored(since="5x") == ["9b"]
 
 
 def test_a_time_on_labelled_keys_needs_the_prefix(moto_table):

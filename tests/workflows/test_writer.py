@@ -38,7 +38,18 @@ def test_a_burst_does_not_walk_the_same_taken_keys_again(moto_table, serve):
     proxy = serve(lambda exchange: exchange.forward(moto_table.endpoint_url))
     for _ in range(20):
         emit("wf", "note", config=dynapoll.load_config(endpoint_url=proxy.url))
-    assert len(proxy.requests) < 2 * 20
+    assert [request.operation for request in proxy.requests].count("PutItem") < 2 * 20
+
+
+@frozen
+def test_the_key_is_in_the_format_of_the_workflows_last(table):
+    table.put(NEW_YEAR - 5)
+    assert emit("wf", "note").timestamp == NEW_YEAR
+
+
+def test_a_keyword_named_like_another_setting_is_an_ordinary_field(moto_table, caplog):
+    event = emit("wf", "note", {"region": "north"}, retries=3)
+    assert (event.data["region"], event.data["retries"], caplog.text) == ("north", 3, "")
 
 
 @frozen
@@ -50,7 +61,7 @@ def test_with_a_prefix_the_key_is_iso_time(table):
 
 
 @frozen
-@pytest.mark.parametrize("ttl", [3600, timedelta(hours=1), NEW_YEAR + 3600])
+@pytest.mark.parametrize("ttl", [3600, "60 minutes", timedelta(hours=1), NEW_YEAR + 3600])
 def test_the_time_to_live_is_stored_in_epoch_seconds(moto_table, ttl):
     assert emit("wf", "note", ttl=ttl).data["ttl"] == NEW_YEAR + 3600
 
@@ -58,11 +69,12 @@ def test_the_time_to_live_is_stored_in_epoch_seconds(moto_table, ttl):
 def test_a_retry_after_a_lost_reply_stores_no_second_copy(table, serve):
     def lose_first_reply(exchange):
         reply = exchange.fetch(table.endpoint_url)
-        exchange.reset() if len(proxy.requests) == 1 else exchange.reply(*reply)
+        exchange.reset() if len(proxy.requests) == 2 else exchange.reply(*reply)
 
     proxy = serve(lose_first_reply)
     event = emit("wf", "note", config=dynapoll.load_config(endpoint_url=proxy.url))
-    assert (len(proxy.requests), stored()) == (2, [event])
+    assert [request.operation for request in proxy.requests] == ["Query", "PutItem", "PutItem"]
+    assert stored() == [event]
 
 
 @pytest.mark.parametrize(
@@ -73,8 +85,12 @@ def test_a_retry_after_a_lost_reply_stores_no_second_copy(table, serve):
         ({"ttl": -1}, "ttl"),
         ({"ttl": NEW_YEAR * 1000}, "ttl"),
         ({"config": {}}, "attributes"),
+        ({"ttl": "6m"}, "90min"),
+        ({"ttl": 14 * 86_400_000}, "in the past"),
+        ({"table_name": "other"}, r"config=.*attributes="),
+        ({"sort_key_prefix": "EVT#"}, r"config=.*attributes="),
     ],
-    ids=range(5),
+    ids=range(9),
 )
 def test_a_bad_event_is_refused_before_any_request(fields, message):
     with pytest.raises(InputError, match=message):

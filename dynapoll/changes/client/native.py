@@ -205,8 +205,7 @@ class NativeSource(FeedSource):
             self._cursor = format_time(min(self._since, parse_time(board.cursor)))
             if self._since > max(now_micros(), parse_time(board.cursor)) + MAX_AHEAD:
                 logger.warning(
-                    "since is in the future, so nothing is delivered until then. Check its time "
-                    "zone; a time without one is read as UTC."
+                    "since is in the future, so nothing is delivered until then. Check its zone."
                 )
         else:
             self._pending += board.changes

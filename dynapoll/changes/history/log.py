@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from dynapoll._util.text import quoted
 from dynapoll._util.times import format_time, now_micros
@@ -60,10 +60,10 @@ class ChangeLog:
         with self._store.board() as (_, tasks):
             return {task.task_id: json.loads(task.fields) for task in tasks}
 
-    def trim(self, keep: timedelta | str | float) -> int:
+    def trim(self, keep: timedelta | str | Literal[0]) -> int:
         """Drops the changes that are older than ``keep``, and returns how many there were.
 
-        ``keep`` is a ``timedelta``, a number of seconds, or text with a unit, such as ``"30d"``.
+        ``keep`` is 0, a ``timedelta``, or text with a unit, such as ``"30d"`` or ``"90min"``.
         Anything else raises ``InputError``. Every task is kept, and a deleted task's id still can't
         be used again. After a log's first trim, dynapoll 0.1.0 can't open it.
         """

@@ -4,8 +4,6 @@ A *trim* drops a log's older changes. The *trim point* is the time of the newest
 been dropped, or 0 if none has. Times are microseconds since 1970.
 """
 
-import re
-
 from dynapoll._util.text import quoted
 from dynapoll._util.times import format_time
 from dynapoll.config import values
@@ -22,13 +20,11 @@ class GoneError(Exception):
 def cutoff(keep: object, now: int, name: str = "keep") -> int:
     """Returns the latest time that a trim should drop, so as to keep the last ``keep`` of the log.
 
-    A ``keep`` of 0 drops every change. Other text must have a clear unit, because what a trim drops
+    A ``keep`` of 0 drops every change. Any other must have a clear unit, because what a trim drops
     is gone for good. Raises an ``InputError`` that calls the value ``name``.
     """
     try:
-        seconds = values.seconds(keep)
-        # "30" may mean days, and "6M" months.
-        if seconds and isinstance(keep, str) and not re.search(r"(?i:[dhs]|min)$|m$", keep.strip()):
+        if (seconds := values.lifetime(keep)) and not values.has_unit(keep):
             raise ValueError
     except ValueError:
         raise InputError(

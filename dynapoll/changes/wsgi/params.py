@@ -1,7 +1,7 @@
 """Parses and checks the query string of a GET and the body of a POST.
 
 Bad input raises ``InputError``, which the app answers with 400. Times are microseconds since 1970.
-The client checks its own ``since`` and ``wait`` here too, so both sides accept the same.
+The client checks its own ``wait`` here too, so both sides accept the same.
 """
 
 import contextlib
@@ -13,12 +13,11 @@ from urllib.parse import parse_qsl
 import attrs
 
 from dynapoll._util.text import quoted
-from dynapoll._util.times import format_time
+from dynapoll._util.times import format_time, parse_time
 from dynapoll.changes.board import Filter
-from dynapoll.changes.model import MAX_WAIT
+from dynapoll.changes.model import MAX_WAIT, exact_float
 from dynapoll.config import values
 from dynapoll.errors import InputError
-from dynapoll.events.since import time_of
 
 _NAMES = {"since", "status", "project", "limit", "include", "exact", "wait"}
 _MAX_LIMIT = 1000
@@ -78,18 +77,21 @@ def parse_query(query: str) -> Params:
 def parse_wait(wait: object, name: str = "wait") -> float:
     """Returns ``wait`` in seconds, from 0 to 60. An error's message calls the value ``name``."""
     with contextlib.suppress(ValueError):
-        if (seconds := values.seconds(wait)) <= MAX_WAIT:
+        # Clients send fractions such as 1.125, which can't mean thousands here.
+        is_number = isinstance(wait, str) and not values.has_unit(wait)
+        if (seconds := values.seconds(float(str(wait)) if is_number else wait)) <= MAX_WAIT:
             return seconds
     raise InputError(f"{name} must be from 0 to {MAX_WAIT} seconds, not {quoted(wait)}.")
 
 
-def parse_since(since: object) -> int:
-    """Returns a ``datetime`` or ISO 8601 time in microseconds. A time before 1970 gives 0."""
-    if (time := time_of(since, digits_are_a_date=True)) is None:
+def parse_since(since: str) -> int:
+    """Returns an ISO 8601 time in microseconds, or 0 if it is before 1970. No zone means UTC."""
+    try:
+        return max(parse_time(since), 0)
+    except (ValueError, OverflowError):
         raise InputError(
             f"since must be an ISO 8601 time, such as 2026-02-07T15:00:00Z, not {quoted(since)}."
-        )
-    return max(time, 0)
+        ) from None
 
 
 def check_not_ahead(since: int, now: int, head: int) -> None:
@@ -104,7 +106,9 @@ def check_not_ahead(since: int, now: int, head: int) -> None:
 def parse_body(body: bytes) -> tuple[Any, Any, Any]:
     """Returns the type, task id and data in a POST's body, which ``check_change`` then checks."""
     try:
-        change = json.loads(body)
+        change = json.loads(body, parse_float=exact_float)
+    except InputError:
+        raise
     except (ValueError, RecursionError) as error:
         why = "nested too deep" if isinstance(error, RecursionError) else str(error)
         raise InputError(f"The body isn't valid JSON: {quoted(why)}.") from None
