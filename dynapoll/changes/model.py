@@ -93,8 +93,8 @@ def exact_float(number: str) -> float:
         if Decimal(repr(float(number))) == Decimal(number):
             return float(number)
     raise InputError(
-        f"The feed would have to round the number {quoted(number)}. Give it with at most 15 "
-        "digits, or as text, in double quotes."
+        f"The feed would have to round the number {quoted(number)} in data. Give it with at most "
+        "15 digits, or as text, in double quotes."
     )
 
 

@@ -16,7 +16,7 @@ from dynapoll.errors import InputError
 # The code of a SourceError for a ``since`` that turns out not to suit the table.
 WRONG_SINCE = "WrongSince"
 SPELLINGS = (
-    "'now', 'oldest', an age such as '5 minutes', 1h30m or 30d, "
+    "'now', 'oldest', an age such as 5m, 1h30m or '5 minutes', "
     "or an ISO 8601 time such as 2026-02-07T15:00Z"
 )
 
@@ -35,6 +35,8 @@ class When:
     @classmethod
     def parse(cls, since: object, name: str = "since", spellings: str = SPELLINGS) -> Self:
         """Returns what ``since`` says, or raises an ``InputError`` that calls it ``name``."""
+        if isinstance(since, timedelta) and since < timedelta(0):
+            raise InputError(f"{name} is an age, which counts backwards, so it must be 0 or more.")
         if (when := cls.guess(since)) is None:
             raise InputError(f"{name} must be {spellings}; not {quoted(since)}.")
         if problem := when.zone_problem(name):

@@ -64,7 +64,7 @@ def test_since_is_text_where_the_keys_are(moto_table):
     assert keys(run("tail", "wf", "--no-follow", "--since", "2026-01-01T10:00:00Z")) == [
         "2026-01-01T10:00:01Z"
     ]
-    assert len(keys(run("tail", "wf", "--no-follow", "--since", "1"))) == 2
+    assert run("tail", "wf", "--no-follow", "--since", "1").returncode == 2
 
 
 @pytest.mark.parametrize(
