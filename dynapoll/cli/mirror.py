@@ -24,7 +24,7 @@ from dynapoll.config import load_config
 from dynapoll.errors import DynapollError, FollowTimeoutError, InputError
 from dynapoll.events import id_text
 from dynapoll.metrics import serve_metrics
-from dynapoll.mirror.bookkeeping import Bookkeeping
+from dynapoll.mirror.bookkeeping import Bookkeeping, EmptiedError
 from dynapoll.mirror.database import Database
 from dynapoll.mirror.following import Mirror
 from dynapoll.mirror.original import Original
@@ -74,11 +74,16 @@ def mirror(targets: tuple[str, ...], **options: Any) -> int:
             database.connect(read_only=True)
             verification = Verification(original, database, bookkeeping)
             return _verify(verification, original, database, console, timeout)
-        copy = Mirror(config, original, database, bookkeeping)
-        if options["metrics"] is not None:
-            stack.enter_context(serve_metrics(copy.poller, options["metrics"]))
-        session = _Session(copy, original, database, bookkeeping, console, timeout)
-        return session.run(resync=options["resync"], ends=options["resync"] or options["no_follow"])
+        resync, ends = options["resync"], options["resync"] or options["no_follow"]
+        began = real_monotonic()
+        while True:
+            copy, port = Mirror(config, original, database, bookkeeping), options["metrics"]
+            session = _Session(copy, original, database, bookkeeping, console, timeout, began)
+            try:
+                with contextlib.nullcontext() if port is None else serve_metrics(copy.poller, port):
+                    return session.run(resync=resync, ends=ends)
+            except EmptiedError as error:
+                console.note(f"{error} Starting a new backfill.")
 
 
 class _Session:
@@ -97,10 +102,11 @@ class _Session:
         bookkeeping: Bookkeeping,
         console: Console,
         timeout: float | None,
+        began: float,
     ) -> None:
         self._copy, self._original, self._database = copy, original, database
         self._bookkeeping, self._console, self._timeout = bookkeeping, console, timeout
-        self._deadline = math.inf if timeout is None else real_monotonic() + timeout
+        self._deadline = math.inf if timeout is None else began + timeout
         self._is_stopped = False
         self._backfills_told = 0
         self._error: Exception | None = None
@@ -113,7 +119,9 @@ class _Session:
         self._copy.poller.on_error.connect(self._report)
         worker = threading.Thread(target=self._work_and_close, args=(resync, ends), daemon=True)
         caught = until_signalled(lambda: self._supervise(worker), self._stop)
-        if (error := self._error or self._copy.error) is not None:
+        error = self._error or self._copy.error
+        # The caller would answer an emptying with another run, and so ignore the signal.
+        if error is not None and not (caught and isinstance(error, EmptiedError)):
             raise error
         if caught == signal.SIGINT:
             return exits.INTERRUPTED

@@ -140,8 +140,8 @@ class Database(abc.ABC):
         """Inserts, replaces or deletes the row for each key. Call it inside a transaction."""
 
     @abc.abstractmethod
-    def rows(self) -> Iterator[Row]:
-        """Yields every row of the copy, without holding them all in memory."""
+    def rows(self, limit: int | None = None) -> Iterator[Row]:
+        """Yields the copy's rows, or at most ``limit``, without holding them all in memory."""
 
     @abc.abstractmethod
     def find(self, row_id: bytes) -> Row | None:

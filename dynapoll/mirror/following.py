@@ -85,15 +85,14 @@ class Mirror:
     def beat(self) -> None:
         """Records how far the copy has got, for ``--verify`` to read. Call it regularly.
 
-        On a quiet table, this write is also how a lost database is noticed.
+        On a quiet table, this write is also how a lost, restored or emptied copy is noticed.
         """
         with self._lock:
             state = self._current_state()
             # Check for uncommitted changes after taking the state, and not before. Otherwise the
             # state could count an event that arrived in between, whose row isn't committed yet.
             if not self._changes and self._failure is None:
-                with self._database.transaction():
-                    self._bookkeeping.write(state, has_new_checkpoint=False)
+                self._bookkeeping.commit(state, {})
                 self.state = state
 
     # The poller calls these, on its own thread.
@@ -133,12 +132,9 @@ class Mirror:
         try:
             with self._lock, self._database.explaining_errors():
                 state = attrs.evolve(self._current_state(), checkpoint=text)
-                with self._database.transaction():
-                    self._database.write(self._changes)
-                    if self._finished is not None:
-                        self._database.sweep(self._finished)
-                        state = attrs.evolve(state, is_backfilling=False)
-                    self._bookkeeping.write(state)
+                if self._finished is not None:
+                    state = attrs.evolve(state, is_backfilling=False)
+                self._bookkeeping.commit(state, self._changes, self._finished)
                 self.backfills += self._finished is not None
                 self.state, self._changes, self._finished = state, {}, None
         except DynapollError as error:

@@ -5,6 +5,7 @@ The mirror itself gets its items from a poller, and needs only the description.
 
 from collections.abc import Iterator
 from typing import Any, Self, TypeAlias
+from urllib.parse import urlsplit
 
 import attrs
 
@@ -12,6 +13,7 @@ from dynapoll.config import Config
 from dynapoll.dynamodb import failures
 from dynapoll.dynamodb.codec import decode_item, encode_item
 from dynapoll.dynamodb.query import page_of
+from dynapoll.dynamodb.resource import connect, is_aws
 from dynapoll.dynamodb.retry import call_with_retries
 from dynapoll.dynamodb.table import key_names
 from dynapoll.dynamodb.target import Table, events_table
@@ -21,6 +23,7 @@ from dynapoll.events import type_of
 Item: TypeAlias = dict[str, Any]
 # An item's partition key and sort key. The second is None if the table has no sort key.
 Key: TypeAlias = tuple[Any, Any]
+_THIS_MACHINE = {"127.0.0.1", "::1", "0.0.0.0"}
 
 
 @attrs.frozen
@@ -46,9 +49,10 @@ class Original:
 
     @property
     def identity(self) -> str:
-        """The table's ARN and keys, as text. A copy stores this, and refuses any other table."""
+        """Names the table, as text. A copy stores this, and refuses any other table."""
         keys = " and ".join(f"{name} ({kind})" for name, kind in self.key_types.items())
-        return f"{self.arn}, keyed by {keys}"
+        endpoint = connect(self._table.connection).resource.meta.client.meta.endpoint_url
+        return f"{self.arn}, keyed by {keys}{_server(endpoint)}"
 
     def key_of(self, item: Item) -> Key:
         """Returns the values of the item's partition key and sort key."""
@@ -82,3 +86,12 @@ class Original:
                 raise
             return None
         return decode_item(reply["Item"]) if "Item" in reply else None
+
+
+def _server(endpoint: str) -> str:
+    """Names any server but AWS's, since local servers give tables of one name the same ARN."""
+    if is_aws(endpoint):
+        return ""
+    url = urlsplit(endpoint)
+    host = "localhost" if url.hostname in _THIS_MACHINE else url.hostname
+    return f", at {host}:{url.port or (443 if url.scheme == 'https' else 80)}"

@@ -7,6 +7,7 @@ so U+FFFD is stored in its place. This module needs psycopg, from the extra ``po
 import contextlib
 import hashlib
 import re
+import select
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -44,6 +45,9 @@ _DEFAULTS = {
 _SESSION = {"tcp_keepalives_idle": 30, "tcp_keepalives_interval": 10, "tcp_keepalives_count": 3}
 # An advisory lock's key is two numbers, and this is the first for all of ours. It spells "dyna".
 _LOCK_CLASS = 0x64796E61
+_WHICH_SESSION = "SELECT pg_backend_pid()"
+# The seconds to wait for a pooler to serve a second client. A full pool in session mode never does.
+_POOL_WAIT = 2
 
 
 class Postgres(Database):
@@ -63,17 +67,25 @@ class Postgres(Database):
         self._closing = contextlib.ExitStack()
 
     def connect(self, *, read_only: bool) -> None:
-        params: dict[str, Any] = _DEFAULTS | self._params | {"client_encoding": "UTF8"}
-        # A raw cursor leaves alone any % in a table's name.
-        self._db = psycopg.connect(**params, autocommit=True, cursor_factory=psycopg.RawCursor)
-        self._closing.callback(self._db.close)
+        self._db = self._closing.enter_context(contextlib.closing(self._open()))
+        # A reader may share its session with a pooler's other clients, so it changes nothing in it.
+        # It prepares no statement, and runs each one after BEGIN READ ONLY.
+        if read_only:
+            self._db.read_only, self._db.prepare_threshold = True, None
         if (encoding := self._db.info.parameter_status("server_encoding")) != "UTF8":
             raise InputError(
                 f"The database {self.name} has the encoding {quoted(encoding)}, which can't hold "
                 "every item. Use one that was created with ENCODING 'UTF8'."
             )
-        for setting, value in (_SESSION | {"default_transaction_read_only": read_only}).items():
-            self.execute("SELECT set_config($1, $2, false)", setting, str(value))
+        if not read_only:
+            if self._is_session_shared():
+                raise InputError(
+                    f"{self.name} is a pooler that passes one connection between clients, so the "
+                    "mirror can't hold its lock. Connect directly, or through a pooler in session "
+                    "mode."
+                )
+            for setting, value in _SESSION.items():
+                self.execute("SELECT set_config($1, $2, false)", setting, str(value))
         # The lock is named after the table and the schema that has it, or will have. The user's
         # first schema won't do, because two users can reach the same table by different search
         # paths.
@@ -86,12 +98,40 @@ class Postgres(Database):
         digest = hashlib.sha256(to_json([schema, self.table])).digest()
         self._lock = _LOCK_CLASS, int.from_bytes(digest[:4]) >> 1 or 1
 
+    def _open(self) -> psycopg.Connection[Any]:
+        params: dict[str, Any] = _DEFAULTS | self._params | {"client_encoding": "UTF8"}
+        # A raw cursor leaves alone any % in a table's name.
+        return psycopg.connect(**params, autocommit=True, cursor_factory=psycopg.RawCursor)
+
+    def _is_session_shared(self) -> bool:
+        """Returns whether a pooler moves us between sessions, or lends ours to another client."""
+
+        def our_session() -> int:
+            return int(self._db.execute(_WHICH_SESSION, prepare=False).fetchall()[0][0])
+
+        # A pooler greets its clients with a made-up process id.
+        if (ours := our_session()) == self._db.info.backend_pid:
+            return False
+        # A busy pool, or one that takes turns, soon gives us another session.
+        if any(our_session() != ours for _ in range(10)):
+            return True
+        # A quiet one gives the session that was freed last to the next client.
+        with (
+            contextlib.suppress(psycopg.OperationalError),
+            contextlib.closing(self._open()) as other,
+        ):
+            other.pgconn.send_query(_WHICH_SESSION.encode())
+            if select.select([other], [], [], _POOL_WAIT)[0] and (got := other.pgconn.get_result()):
+                return bool(got.ntuples) and got.get_value(0, 0) == b"%d" % ours
+        return False
+
     def close(self) -> None:
         self._closing.close()
 
     def execute(self, statement: str, *params: object) -> Sequence[Any]:
-        cursor = self._db.execute(statement, params)
-        return cursor.fetchall() if cursor.description else ()
+        with self._db.transaction() if self._db.read_only else contextlib.nullcontext():
+            cursor = self._db.execute(statement, params)
+            return cursor.fetchall() if cursor.description else ()
 
     def transaction(self) -> contextlib.AbstractContextManager[object]:
         return self._db.transaction()
@@ -152,8 +192,16 @@ class Postgres(Database):
                 _json_without_nul(rows),
             )
 
-    def rows(self) -> Iterator[Row]:
-        with self._db.cursor() as cursor, contextlib.closing(cursor.stream(self._select)) as found:  # type: ignore[type-var]
+    def rows(self, limit: int | None = None) -> Iterator[Row]:
+        if limit:
+            # The index passes over deleted rows more quickly than a scan of the table would.
+            yield from map(_row, self.execute(f"{self._select} ORDER BY key_hash LIMIT $1", limit))
+            return
+        with (
+            self._db.transaction(),
+            self._db.cursor() as cursor,
+            contextlib.closing(cursor.stream(self._select)) as found,  # type: ignore[type-var]
+        ):
             yield from map(_row, found)
 
     def find(self, row_id: bytes) -> Row | None:
@@ -186,8 +234,24 @@ def _json_without_nul(value: object) -> str:
     text = to_json(value).decode()
     if "\\u0000" not in text:
         return text
+    text = to_json(_with_distinct_names(value)).decode()
     # Escaped backslashes are put aside first, because the text \u0000 is not a NUL.
     return text.replace("\\\\", "\0").replace("\\u0000", "\ufffd").replace("\0", "\\\\")
+
+
+def _with_distinct_names(value: object) -> object:
+    """Replaces each NUL in an attribute's name, and adds U+FFFD until no other has that name."""
+    if isinstance(value, list | tuple):
+        return list(map(_with_distinct_names, value))
+    if not isinstance(value, dict):
+        return value
+    renamed: dict[str, object] = {}
+    for name in sorted(value, key=lambda name: ("\0" in name, name)):
+        free = name.replace("\0", "\ufffd")
+        while free in renamed:
+            free += "\ufffd"
+        renamed[free] = _with_distinct_names(value[name])
+    return renamed
 
 
 def _parse(address: str) -> dict[str, Any]:

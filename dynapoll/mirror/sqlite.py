@@ -16,7 +16,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from dynapoll._util.files import FileLock
+from dynapoll._util.files import FileLock, create_private
 from dynapoll._util.times import now_micros
 from dynapoll.mirror.database import MARKER, Changes, Database, Row, normalised, to_json
 from dynapoll.mirror.original import Item, Key
@@ -49,6 +49,8 @@ class Sqlite(Database):
         self._primary_key = ", ".join(["partition_key", "sort_key"][: len(self._key_types)])
 
     def connect(self, *, read_only: bool) -> None:
+        if not read_only:
+            create_private(self._path)
         address = f"{self._path.as_uri()}?mode={'ro' if read_only else 'rwc'}"
         self._db = sqlite3.connect(
             address, _BUSY_TIMEOUT, uri=True, isolation_level=None, check_same_thread=False
@@ -132,8 +134,8 @@ class Sqlite(Database):
             ),
         )
 
-    def rows(self) -> Iterator[Row]:
-        return self._select("")
+    def rows(self, limit: int | None = None) -> Iterator[Row]:
+        return self._select("LIMIT ?", limit or -1)
 
     def find(self, row_id: bytes) -> Row | None:
         where = "WHERE partition_key = ? AND sort_key IS ?"

@@ -104,6 +104,7 @@ def test_the_default_name_needs_no_quotes(table, name, safe):
 
 
 def test_a_position_that_cannot_be_used_is_named_by_its_place(table):
+    table.fill(1)
     catch_up(copy := SqliteCopy("copy.db"))
     copy.query("UPDATE dynapoll_mirrors SET checkpoint = 'nonsense'")
     assert "in 'workflow_events' in copy.db is damaged" in mirror("copy.db").stderr

@@ -101,6 +101,16 @@ def test_a_nul_is_replaced_only_on_postgresql(table, copy):
     assert agrees(copy)
 
 
+def test_attributes_whose_names_differ_only_by_a_nul_are_all_kept(table, copy):
+    fields = {"a\0": 1, "a\ufffd": 2, "a\0\ufffd": 3, "a\0\0": 4}
+    table.put(item(1, inner=[fields], **fields))
+    catch_up(copy)
+    if copy.is_postgres:
+        fields = {"a" + "\ufffd" * count: value for count, value in enumerate([2, 1, 4, 3], 1)}
+    assert copy.items() == [item(1, inner=[fields], **fields)]
+    assert agrees(copy)
+
+
 def test_it_follows_every_action_and_heals_a_gap_whatever_the_settings_say(
     table, copy, start, monkeypatch
 ):
@@ -236,7 +246,7 @@ def test_it_leaves_alone_a_table_that_is_not_its_own(serve_table, copy):
     assert "didn't make" in refusal("--into", "dynapoll_mirrors")
     serve_table(keys=[("id", "S")])
     assert "is a copy of arn:aws:dynamodb:" in refusal()
-    copy.query("UPDATE dynapoll_mirrors SET version = 2")
+    copy.query("UPDATE dynapoll_mirrors SET version = version + 1")
     assert "needs a newer dynapoll" in refusal()
     copy.query("ALTER TABLE workflow_events RENAME TO kept")
     assert "didn't make" in refusal("--into", "kept")

@@ -164,6 +164,7 @@ def test_a_row_spoilt_by_hand_is_found_among_several_pages(table, copy):
 
 
 def test_a_backfill_after_a_gap_counts_as_backfilling(table, start):
+    table.fill(1)
     catch_up(copy := SqliteCopy("copy.db"))
     table.skew += 200_000
     table.failures["Scan"] = ["InternalServerError"] * 10_000

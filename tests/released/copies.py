@@ -101,14 +101,6 @@ def sample_name(scene, copy):
     return f"copy-{scene}-{'postgres' if copy.is_postgres else 'sqlite'}.sql"
 
 
-def load(path, copy):
-    if copy.is_postgres:
-        copy.query(path.read_text("utf-8"))
-    else:
-        with contextlib.closing(sqlite3.connect(copy.target)) as database:
-            database.executescript(path.read_text("utf-8"))
-
-
 def record(folder):
     """Writes a dump of each scene, in each database. The environment needs fake credentials."""
     with tempfile.TemporaryDirectory() as scratch, postgres() as cluster:

@@ -21,7 +21,8 @@ _SAVED = {
 @pytest.mark.parametrize("release", ["0.3.0"])
 @pytest.mark.parametrize("scene", copies.SCENES)
 def test_a_released_copy_carries_on_from_its_position(release, scene, copy):  # noqa: F811
-    copies.load(Path(__file__).with_name(release) / copies.sample_name(scene, copy), copy)
+    sample = Path(__file__).with_name(release) / copies.sample_name(scene, copy)
+    copy.script(sample.read_text("utf-8"))
     rows, pages_left = _SAVED[scene]
     assert len(copy.items()) == rows
     generations = copy.query("SELECT DISTINCT generation FROM workflow_events")

@@ -36,6 +36,10 @@ class SqliteCopy(_Copy):
         with contextlib.closing(sqlite3.connect(self.target, 30)) as db, db:
             return db.execute(sql, params).fetchall()
 
+    def script(self, sql):
+        with contextlib.closing(sqlite3.connect(self.target, 30)) as db:
+            db.executescript(sql)
+
 
 class PostgresCopy(_Copy):
     """A new database in the cluster."""
@@ -57,3 +61,5 @@ class PostgresCopy(_Copy):
         with psycopg.connect(self.target, autocommit=True) as db:
             cursor = db.execute(sql.replace("?", "%s"), params or None)
             return cursor.fetchall() if cursor.description else []
+
+    script = query

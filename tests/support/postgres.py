@@ -1,14 +1,18 @@
-"""A throw-away PostgreSQL cluster on loopback."""
+"""A throw-away PostgreSQL cluster on loopback, and a pooler to put in front of it."""
 
 import contextlib
 import importlib.util
 import os
 import shutil
+import socket
 import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.support.servers import free_port
+from tests.support.servers import ROOT, eventually, free_port, process
+
+# PostgreSQL and PgBouncer refuse to run as root.
+_USER = "nobody" if os.geteuid() == 0 else None
 
 
 def find_postgres():
@@ -23,10 +27,8 @@ class Cluster:
     def __init__(self, folder):
         self.port = free_port()
         self._folder = folder
-        # PostgreSQL refuses to run as root.
-        self._user = "nobody" if os.geteuid() == 0 else None
-        if self._user:
-            shutil.chown(folder, self._user)
+        if _USER:
+            shutil.chown(folder, _USER)
         self._run(
             "initdb", "--no-sync", "--auth=trust", "-U", "postgres", "-E", "UTF8", "--no-locale"
         )
@@ -47,9 +49,7 @@ class Cluster:
 
     def _run(self, program, *arguments):
         command = [find_postgres() / program, "-D", f"{self._folder}/data", *arguments]
-        subprocess.run(
-            command, user=self._user, cwd=self._folder, stdout=subprocess.DEVNULL, check=True
-        )
+        subprocess.run(command, user=_USER, cwd=self._folder, stdout=subprocess.DEVNULL, check=True)
 
 
 @contextlib.contextmanager
@@ -61,3 +61,34 @@ def postgres():
             yield cluster
         finally:
             cluster.stop()
+
+
+def find_pgbouncer():
+    folders = [ROOT / ".ci/pgbouncer/usr/sbin", "/usr/sbin", os.environ["PATH"]]
+    return shutil.which("pgbouncer", path=os.pathsep.join(map(str, folders)))
+
+
+@contextlib.contextmanager
+def pgbouncer(copy, **settings):
+    """Gives the address of the copy's database through a PgBouncer with these settings."""
+    port = free_port()
+    settings |= {"listen_addr": "127.0.0.1", "listen_port": port, "unix_socket_dir": ""}
+    lines = [
+        "[databases]",
+        f"* = host=127.0.0.1 port={copy.cluster.port} user=postgres",
+        "[pgbouncer]",
+        "auth_type = any",
+        *(f"{name} = {value}" for name, value in settings.items()),
+    ]
+
+    def is_listening():
+        assert child.poll() is None, "PgBouncer didn't start"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "pgbouncer.ini")).write_text("\n".join(lines) + "\n")
+        user = ["--user", _USER] if _USER else []
+        with process([find_pgbouncer(), *user, file], stderr=subprocess.DEVNULL) as child:
+            eventually(is_listening)
+            yield copy.target.replace(f":{copy.cluster.port}/", f":{port}/")
