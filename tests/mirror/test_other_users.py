@@ -65,8 +65,17 @@ def pooled(cluster, stack):
 def test_verify_leaves_nothing_on_a_connection_that_other_clients_share(table, pooled, stack):
     copy = pooled(pool_mode="transaction", default_pool_size=1)
     table.fill(*range(10))
-    await_line(stack.enter_context(process([*DYNAPOLL, "mirror", copy.direct])), "has finished")
-    # Each fault is read again with the same statement, which a driver would then prepare.
+    with process([*DYNAPOLL, "mirror", copy.direct]) as child:
+        await_line(child, "The backfill has finished")
+        [lock] = copy.query(
+            "SELECT classid::int, objid::int FROM pg_locks JOIN pg_database d ON d.oid = database "
+            "WHERE locktype = 'advisory' AND datname = current_database()"
+        )
+    # A mirror seems to be running and caught up. So each fault is read again at once, with one
+    # statement, which a driver would then prepare.
+    holder = stack.enter_context(pytest.importorskip("psycopg").connect(copy.direct))
+    holder.execute("SELECT pg_advisory_lock(%s, %s)", lock)
+    copy.query("UPDATE dynapoll_mirrors SET complete_through = complete_through + 3600")
     copy.query("UPDATE workflow_events SET item = '{}'")
     result = mirror(copy.target, "--verify")
     assert (result.exit_code, "10 different" in result.stderr) == (1, True)
