@@ -28,6 +28,7 @@ from dynapoll.terminal.cells import Column, fit, wrap
 from dynapoll.terminal.console import Cell
 from dynapoll.terminal.differences import differences
 from dynapoll.terminal.times import clock, duration
+from dynapoll.workflows.outcome import FAILED, outcome_of
 
 _STATUS_COLOURS = {"completed": "green"} | dict.fromkeys(FAILED_STATUSES, "red")
 # Wrapped text lines up under the details if that leaves it this many cells. Otherwise it starts
@@ -87,7 +88,7 @@ class EventLines:
             if event.timestamp is not None and not (at is not None and is_new):
                 details.append((self._key.shorten(id_text(event.timestamp), width // 4), None))
         # A failure's reason may be in a field of any name, so none is cut.
-        is_failure = event.event_type in config.error_types
+        is_failure = outcome_of(event, config) == FAILED
         pairs: Cell = ("", None)
         if event.action == "modify" and event.previous is not None and not event.keys_only:
             most = None if is_failure else max(width // 3, 20)
@@ -105,7 +106,7 @@ class EventLines:
     def _type_cell(self, event: DynamoDbEvent, width: int) -> Cell:
         colour = _TYPE_COLOURS.get(event.event_type or "")
         if event.is_terminal:
-            colour = "red" if event.event_type in self._config.error_types else "green"
+            colour = "red" if outcome_of(event, self._config) == FAILED else "green"
         most = width if self._config.type_attribute == "status" else max(width * 2 // 5, 17)
         text = self._type.cell(event.event_type or "(no type)", most)
         return text, "dim" if event.action in REMOVALS else colour

@@ -14,6 +14,7 @@ from dynapoll.terminal.console import Cell
 from dynapoll.terminal.lines import ACTIONS, REMOVALS, EventLines
 from dynapoll.terminal.timeline import Timeline
 from dynapoll.terminal.times import duration
+from dynapoll.workflows.outcome import FAILED, decides, outcome_of
 
 # These bound the memory that is used, since a table may be followed for weeks.
 _MOST_WORKFLOWS = 10_000
@@ -40,8 +41,9 @@ class WorkflowSummary:
         self._read += 1
         self._printed += is_printed
         self._late += event.late and is_printed
-        if event.event_type in self._config.error_types:
-            self._failure = event
+        if outcome := outcome_of(event, self._config):
+            # Endings are delivered in key order, so the last one decides.
+            self._failure = event if outcome == FAILED else None
         elif went_wrong(event):
             self._last_fault = event
         if (at := time_in(event.timestamp, self._config)) is not None:
@@ -78,6 +80,8 @@ class TableSummary:
         self._workflows: set[object] = set()
         self._actions: Counter[str] = Counter()
         self._endings: Counter[str] = Counter()
+        # The key and outcome of the deciding ending, for the workflows that ended most recently.
+        self._decided: dict[object, tuple[object, str]] = {}
 
     def add(self, event: DynamoDbEvent, is_printed: bool) -> None:
         """Counts an event if it was printed.
@@ -94,10 +98,19 @@ class TableSummary:
             event.previous and event.previous.get(self._config.type_attribute) == event.event_type
         )
         if event.is_terminal and event.action not in REMOVALS and not was_terminal:
-            failed = event.event_type in self._config.error_types
-            self._endings["failed" if failed else "completed"] += 1
-            if failed:
-                self._failures.append(event)
+            self._count_ending(event)
+
+    def _count_ending(self, event: DynamoDbEvent) -> None:
+        """Counts a workflow's outcome, in place of the one from an earlier try."""
+        if (outcome := outcome_of(event, self._config)) == FAILED:
+            self._failures.append(event)
+        key, earlier = self._decided.get(event.workflow_id, (None, None))
+        if outcome and decides(event.timestamp, key):
+            self._endings[outcome] += 1
+            self._endings -= Counter([earlier] if earlier else [])
+            self._decided[event.workflow_id] = event.timestamp, outcome
+            if len(self._decided) > _MOST_WORKFLOWS:
+                del self._decided[next(iter(self._decided))]
 
     def counts(self) -> str:
         """Returns a phrase such as "40 events of 3 workflows"."""

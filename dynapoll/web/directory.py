@@ -27,7 +27,7 @@ from dynapoll.errors import DynapollError
 from dynapoll.events import DynamoDbEvent, Key
 from dynapoll.web import messages
 from dynapoll.web.writes import WriteWatcher
-from dynapoll.workflows.listing import WorkflowInfo, WorkflowScan, look_up
+from dynapoll.workflows.listing import Searched, WorkflowInfo, WorkflowScan, look_up
 from dynapoll.workflows.schema import Schema, ask_table
 
 MOST_WORKFLOWS = 10_000
@@ -37,6 +37,8 @@ _LEAST_REST = 3.0
 _REST_FOR_EACH_WORKFLOW = 0.3
 # Between scans, this many of the running workflows are read again: those last written to.
 _WATCHED = 10
+# The seconds between searches of their older events too, among which a late ending may land.
+_SEARCH_AFRESH_EVERY = 60.0
 # Workflows that are known to have changed are read again no more often than this.
 _REST_AFTER_CHANGES = 0.9
 
@@ -50,13 +52,12 @@ def rest_after_scan(workflows: int) -> float:
 class _Entry:
     """What the list keeps of one workflow.
 
-    The ``WorkflowInfo`` itself isn't kept, because its last event may be 400 KB. ``first`` and
-    ``last`` are sort keys, and ``outline`` is what the page is sent.
+    The ``WorkflowInfo`` itself isn't kept, because its last event may be 400 KB. ``first`` is
+    a sort key, ``searched`` is ``None`` if it has ended, and ``outline`` is what the page is sent.
     """
 
     first: Any
-    last: Any
-    is_running: bool
+    searched: Searched | None
     outline: dict[str, Any]
 
 
@@ -89,6 +90,7 @@ class Directory:
         self._scanned_at: float | None = None
         # When each job is next due, on the monotonic clock. -inf is at once, and inf is never.
         self._scan_due = self._watch_due = self._changes_due = -inf
+        self._search_due = real_monotonic() + _SEARCH_AFRESH_EVERY
         # Whether the stream has worked ever since the last scan began, so that no other is needed.
         self._stream_suffices = False
         self._writes = (
@@ -110,7 +112,7 @@ class Directory:
                 self._scan = (
                     WorkflowScan(self._config)
                     if rescan
-                    else WorkflowScan(self._config, self._running_at)
+                    else WorkflowScan(self._config, self._searched)
                 )
                 self._scan_due, self._found, self._stream_suffices = -inf, set(), is_streaming
             if not self._is_working:
@@ -227,9 +229,11 @@ class Directory:
 
     def _watch(self) -> None:
         """Reads again the running workflows that were last written to."""
-        running = (key for key, entry in self._entries.items() if entry.is_running)
-        for key in heapq.nlargest(_WATCHED, running, key=lambda key: self._entries[key].last):
-            self.note_change(key, afresh=False)
+        lasts = {key: e.searched.last for key, e in self._entries.items() if e.searched}
+        if afresh := real_monotonic() >= self._search_due:
+            self._search_due = real_monotonic() + _SEARCH_AFRESH_EVERY
+        for key in heapq.nlargest(_WATCHED, lasts, key=lasts.__getitem__):
+            self.note_change(key, afresh=afresh)
         self._read_changed()
 
     def _read_changed(self) -> None:
@@ -244,17 +248,16 @@ class Directory:
                 afresh = self._changed.pop(key, True) or key not in self._entries
             try:
                 schema = self._schema or self.keys()
-                known = () if afresh else (self._entries[key].first, self._running_at(key))
+                known = () if afresh else (self._entries[key].first, self._searched(key))
                 self._keep(key, schema, look_up(schema, key, *known))
             except DynapollError:
                 self.note_change(key, afresh=afresh)
                 raise
         self._changes_due = real_monotonic() + _REST_AFTER_CHANGES
 
-    def _running_at(self, workflow_id: Key) -> Key | None:
-        """Returns the workflow's last known sort key if it was running then, or else ``None``."""
+    def _searched(self, workflow_id: Key) -> Searched | None:
         entry = self._entries.get(workflow_id)
-        return entry.last if entry and entry.is_running else None
+        return entry.searched if entry else None
 
     def _keep(self, key: Key, schema: Schema, workflow: WorkflowInfo | None) -> None:
         """Stores a workflow's entry, or removes the entry if ``workflow`` is ``None``."""
@@ -265,7 +268,7 @@ class Directory:
                 self._found.discard(key)
             elif before or self._is_scanning or len(self._entries) < MOST_WORKFLOWS:
                 outline = messages.of_workflow(workflow, schema.config)
-                is_running = workflow.ending is None
-                self._entries[key] = _Entry(workflow.first, workflow.last, is_running, outline)
+                searched = None if workflow.ending else Searched(workflow.last, workflow.state)
+                self._entries[key] = _Entry(workflow.first, searched, outline)
                 self._found.add(key)
             self._version += self._entries.get(key) != before

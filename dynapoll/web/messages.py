@@ -23,6 +23,7 @@ from dynapoll.presentation.outline import (
 )
 from dynapoll.presentation.spans import mark_of
 from dynapoll.workflows.listing import WorkflowInfo
+from dynapoll.workflows.outcome import FAILED, outcome_of
 
 _SUMMARY_LENGTH = 200
 _COMPLEMENT = str.maketrans("0123456789", "9876543210")
@@ -41,7 +42,7 @@ def of_event(event: DynamoDbEvent, config: Config) -> dict[str, Any]:
     if (took := reported_seconds(event)) is not None:
         rest.pop("duration_ms", None)
     mark = None if at is None else mark_of(event, at)
-    ending = _ending_of(event, config)
+    ending = outcome_of(event, config)
     return {
         "key": id_text(event.timestamp),
         "order": sortable(event.timestamp),
@@ -53,23 +54,12 @@ def of_event(event: DynamoDbEvent, config: Config) -> dict[str, Any]:
         "took": took,
         "late": event.late,
         "ending": ending,
-        "failed": ending == "failed" or went_wrong(event),
+        "failed": ending == FAILED or went_wrong(event),
         "error": "\n".join(take_errors(rest)),
         "summary": as_pairs(rest)[:_SUMMARY_LENGTH],
         "mark": mark and attrs.asdict(mark, recurse=False),
         "item": event.to_json(),
     }
-
-
-def _ending_of(event: DynamoDbEvent, config: Config) -> str | None:
-    """Returns "failed" or "completed" for a terminal event, and otherwise ``None``.
-
-    ``event.is_terminal`` is no use here: to read past an ending, the viewer follows a workflow as
-    if no type were terminal.
-    """
-    if event.event_type in config.error_types:
-        return "failed"
-    return "completed" if event.event_type in config.complete_types else None
 
 
 def of_workflow(workflow: WorkflowInfo, config: Config) -> dict[str, Any]:

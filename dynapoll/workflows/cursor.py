@@ -28,28 +28,32 @@ These things are always true:
 - A key enters ``seen`` only once its event has been delivered or held, or found to be older than
   ``since``. So a stop at any step loses nothing.
 - No check reads at or below the floor. When keys are forgotten, the floor rises past them only
-  right after their range has been read once more.
+  right after their range has been read once more. If the keys have been seen not to grow with
+  time (``disorder.py``), the run ends instead.
 - A read is eventually consistent only if its purpose is to find a late event sooner. Every read
   that a promise rests on is strongly consistent.
 - Terminal events are held until a whole sweep has been delivered that began after the deciding one
-  was read. The one with the lowest key decides the outcome. They are delivered last and highest key
-  first, so the very last event is the one that decides.
+  was read. They are delivered last and in key order, so the very last event is the one that
+  decides (``outcome.py``).
 """
 
 import copy
 from bisect import bisect_left, bisect_right, insort
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 from operator import lt
 from typing import Any
 
 import attrs
 
+from dynapoll.config import Config
 from dynapoll.config.parts import LookBack
 from dynapoll.engine.plans import Plan, PlanLane
 from dynapoll.engine.source import CaughtUp, End, Fail, Page, StopReason, Wait
 from dynapoll.errors import SourceError
 from dynapoll.events import DynamoDbEvent
+from dynapoll.workflows.disorder import count_strays, refusal
+from dynapoll.workflows.outcome import COMPLETED, decides, outcome_of
 from dynapoll.workflows.position import WorkflowPosition
 from dynapoll.workflows.queries import LAST_KEY, Query, QueryReply
 from dynapoll.workflows.rechecks import KeyRange, Rechecks
@@ -63,6 +67,9 @@ POLL, LOOK_BACK = "poll", "look-back"
 _MAX_FETCH_GAP = 8
 # The most seconds that the poll waits for the look-back, whose request may be hanging.
 _MAX_WAIT_FOR_LOOK_BACK = 2.0
+# After this many closing sweeps, a newer ending asks for no more. Otherwise a writer that keeps
+# writing endings would keep the run from ever ending.
+_MAX_CLOSING_SWEEPS = 10
 
 
 class Cursor:
@@ -72,22 +79,20 @@ class Cursor:
     ``lanes[lane]``. Only one thread uses a cursor at a time, and the plans take turns only at a
     ``yield``, so there is no lock. The module's docstring lists what is always true.
 
-    ``error_types`` are the event types that end the workflow in failure. ``position`` is where an
-    earlier run left off, and the cursor changes it in place.
+    ``position`` is where an earlier run left off, and the cursor changes it in place.
     """
 
     def __init__(
         self,
-        settings: LookBack,
-        error_types: Collection[str],
+        config: Config,
         position: WorkflowPosition | None = None,
         pending_start: PendingStart | None = None,
     ) -> None:
         # The caller's ``since`` or ``last``, until the workflow's keys have turned it into a floor.
         self.pending_start = pending_start
         self.lanes = {POLL: PlanLane(self._poll()), LOOK_BACK: PlanLane(self._look_back())}
-        self._settings = settings
-        self._error_types = error_types
+        self._config = config
+        self._settings = settings = LookBack.of(config)
         self._position = position or WorkflowPosition()
         self._rechecks = Rechecks(settings.recheck_after)
         # The previous run's unfinished re-checks, kept here until ``_resume`` schedules them.
@@ -112,6 +117,7 @@ class Cursor:
         self._closing_lane: str | None = None
         # True if something has happened that the closing sweep under way began too early to cover.
         self._sweep_again = False
+        self._closing_sweeps = 0
         self._start_floor: StartFloor | None = None
         self._now = 0.0
 
@@ -150,9 +156,10 @@ class Cursor:
         position, key = self._position, event.timestamp
         if position.held and key in position.held:
             del position.held[key]
-            if not position.held and position.outcome is None:
-                failed = event.event_type in self._error_types
-                position.outcome = StopReason.FAILED if failed else StopReason.COMPLETED
+            if not position.held and decides(key, position.decided_by):
+                # The settings may have changed since an earlier run held this event.
+                position.outcome = StopReason(outcome_of(event, self._config) or COMPLETED)
+                position.decided_by = key
         elif position.seen and key < position.seen[-1]:
             insort(position.seen, key)
         else:
@@ -238,6 +245,7 @@ class Cursor:
             while self._close_at is not None and self._now < self._close_at:
                 yield Wait(self._close_at)
             self._sweep_again = False
+            self._closing_sweeps += 1
             # The sweep's last key is fixed first. Otherwise a writer that is faster than the
             # receivers would keep the run from ever ending.
             if (top := (yield from self._read_last_key())) is not None:
@@ -245,9 +253,7 @@ class Cursor:
         if position.held:
             # Receivers get copies. If one changes an event and then fails, the event is still held,
             # and the checkpoint must save it as it was read.
-            copies = [
-                copy.deepcopy(position.held[key]) for key in sorted(position.held, reverse=True)
-            ]
+            copies = [copy.deepcopy(position.held[key]) for key in sorted(position.held)]
             yield Page(copies, self._delivered)
         reason = position.outcome or self._finish_reason
         assert reason is not None
@@ -420,10 +426,11 @@ class Cursor:
         )
         key_range.units += reply.units
         if missing := self._missing_indexes(reply.keys):
+            found = [reply.keys[index] for index in missing]
+            self._position.strays += count_strays(found, self._position.seen, self._settings)
             for first, last in _nearby_groups(missing):
                 after = reply.keys[first - 1] if first else key_range.after
                 yield from self._fetch_late(after, reply.keys[last])
-            found = [reply.keys[index] for index in missing]
             above = bisect_right(self._position.seen, found[-1])
             next_seen = self._position.seen[above] if above < len(self._position.seen) else None
             self._spot_checks.found_late(found[0], self._now)
@@ -468,8 +475,10 @@ class Cursor:
         # Terminal events are held only after the others are delivered. Holding one can raise the
         # highest key seen, and after a stop the poll reads only above that key.
         for event in terminal:
-            if position.outcome is None and (
-                not position.held or event.timestamp < min(position.held)
+            deciding_key = max(position.held, default=position.decided_by)
+            if (
+                decides(event.timestamp, deciding_key)
+                and self._closing_sweeps < _MAX_CLOSING_SWEEPS
             ):
                 self._close_at, self._sweep_again = self._now + self._settings.linger, True
             position.held[event.timestamp] = event
@@ -488,11 +497,20 @@ class Cursor:
         Each page of keys is checked once more first, since a late event below the floor is lost.
         """
         position = self._position
+        is_full = len(position.seen) >= self._settings.remembered
+        if is_full and position.floor is not None and position.outcome is None:
+            # The floor rose before the keys showed what they are like, so events are being lost.
+            yield from self._end_if_unordered()
         while self._remembers_too_much():
             batch = KeyRange(position.floor, position.seen[-self._settings.remembered - 1])
             yield from self._check_page(batch)
+            yield from self._end_if_unordered()
             position.raise_floor(batch.after)
             self._rechecks.forget_through(position.floor)
+
+    def _end_if_unordered(self) -> Plan[None]:
+        while error := refusal(self._position, self._settings):
+            yield End(StopReason.SOURCE_ERROR, error)
 
 
 def _nearby_groups(indexes: list[int]) -> Iterator[tuple[int, int]]:

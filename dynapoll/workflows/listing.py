@@ -22,15 +22,17 @@ from dynapoll.dynamodb.query import Item, page_of
 from dynapoll.dynamodb.retry import call_with_retries
 from dynapoll.errors import InputError
 from dynapoll.events import DynamoDbEvent, Key, kind_of, type_of
+from dynapoll.workflows.outcome import COMPLETED, FAILED, outcome_of
 from dynapoll.workflows.queries import Query
 from dynapoll.workflows.reader import read
 from dynapoll.workflows.schema import Schema, retry_with_table_keys
 
-STATES = ("running", "completed", "failed")
+RUNNING, UNKNOWN = "running", "unknown"
+STATES = (RUNNING, COMPLETED, FAILED, UNKNOWN)
 
 # A terminal event isn't always the last: clean-up may follow it, or the events of a writer whose
 # clock is ahead. So it is looked for among the last 5 events, then the last 25, and then the last
-# 100. ``web/static/workflow.js`` looks as far back.
+# 100. Looking further could mean reading the whole table.
 _SEARCH_DEPTHS = (5, 25, 100)
 _FIRST_KEY = Query(keys_only=True, limit=1)
 # The highest sort key that DynamoDB allows, for each type of key.
@@ -42,7 +44,8 @@ class WorkflowInfo:
     """A summary of one workflow, as ``list_workflows`` yields it.
 
     - ``workflow_id`` is the value of its partition key.
-    - ``state`` is ``"completed"`` or ``"failed"``, according to ``ending``, or else ``"running"``.
+    - ``state`` is ``"completed"`` or ``"failed"``, according to ``ending``. With no ending it is
+      ``"running"``, or ``"unknown"`` if the workflow has over 100 events and so may have one.
     - ``first`` and ``last`` are its lowest and highest sort keys.
     - ``last_event`` is the event with the highest sort key.
     - ``ending`` is the latest terminal event, such as ``workflow_complete``, among its last 100
@@ -62,17 +65,25 @@ def list_workflows(
 ) -> Iterator[WorkflowInfo]:
     """Returns an iterator of a ``WorkflowInfo`` for each workflow, in no particular order.
 
-    With ``state``, which is ``"running"``, ``"completed"`` or ``"failed"``, it gives only the
-    workflows in that state. ``config`` replaces the settings in force, and ``settings`` override
-    single ones.
+    With ``state``, which is ``"running"``, ``"completed"``, ``"failed"`` or ``"unknown"``, it gives
+    only the workflows in that state. ``config`` replaces the settings in force, and ``settings``
+    override single ones.
 
     The table is read as you iterate, at a few small reads for each workflow, and you need the
     ``Scan`` and ``Query`` permissions. A read that keeps failing raises ``SourceError``.
     """
     if state is not None and state not in STATES:
-        raise InputError(f"state must be running, completed or failed, not {quoted(state)}.")
+        raise InputError(f"state must be one of {', '.join(STATES)}, not {quoted(state)}.")
     found = WorkflowScan(resolve(config, settings))
     return (workflow for _, workflow in found if state in {None, workflow.state})
+
+
+@attrs.frozen
+class Searched:
+    """An earlier search that found no ending: the highest key then, and the state that it gave."""
+
+    last: Any
+    state: str
 
 
 class WorkflowScan:
@@ -81,14 +92,14 @@ class WorkflowScan:
     The scan moves on only once a workflow has been read. So after an error, iterating again carries
     on with the workflow that failed. Use it from one thread at a time.
 
-    ``running_at`` is given a workflow's id, and returns the ``running_at`` to pass to ``look_up``.
+    ``searched`` is given a workflow's id, and returns the ``searched`` to pass to ``look_up``.
     """
 
     def __init__(
-        self, config: Config, running_at: Callable[[Key], Key | None] = lambda workflow_id: None
+        self, config: Config, searched: Callable[[Key], Searched | None] = lambda workflow_id: None
     ) -> None:
         self._schema = Schema.assumed(config, "")
-        self._running_at = running_at
+        self._searched = searched
         # The parameters that say where the next Scan starts, or None at the end of the table.
         self._start: Wire | None = {}
 
@@ -121,35 +132,38 @@ class WorkflowScan:
                 raise failures.wrong_keys(schema.table, f"it has no key {quoted(name)}")
         workflow_id = item[config.partition_key]
         first = item[config.sort_key] if config.sort_key_prefix is None else None
-        return look_up(schema, workflow_id, first, self._running_at(workflow_id))
+        return look_up(schema, workflow_id, first, self._searched(workflow_id))
 
 
 def look_up(
-    schema: Schema, workflow_id: Key, first: Key | None = None, running_at: Key | None = None
+    schema: Schema, workflow_id: Key, first: Key | None = None, searched: Searched | None = None
 ) -> WorkflowInfo | None:
     """Reads the summary of one workflow, or returns ``None`` if it has no events.
 
-    Two optional keys save reads. ``first`` is the workflow's lowest sort key. ``running_at`` is
-    what its highest key was when it was last found to be running, so the search for a terminal
-    event can stop there.
+    Two optional arguments save reads. ``first`` is the workflow's lowest sort key. With
+    ``searched``, the search for a terminal event stops where that earlier one began.
     """
     schema = attrs.evolve(schema, partition_type=type_of(workflow_id))
     ask = partial(read, schema, workflow_id, send=call_with_retries)
     last = ending = lowest = more = None
-    count = 0
+    count, state = 0, UNKNOWN
     while depth := next((depth for depth in _SEARCH_DEPTHS if depth > count), None):
         reply = ask(Query(through=more, descending=True, limit=depth - count))
         count, more = count + len(reply.events), reply.more
         if reply.events:
             last, lowest = last or reply.events[0], reply.keys[-1]
             ending = next((event for event in reply.events if event.is_terminal), None)
-        if ending or more in (None, first) or (running_at is not None and more <= running_at):
+        if ending or more in (None, first):
+            break
+        if searched is not None and more <= searched.last:
+            state = searched.state
             break
     if last is None:
         return None
     if first is None:
         first = lowest if more is None else min([*ask(_FIRST_KEY).keys, more])
-    state = "running"
     if ending is not None:
-        state = "failed" if ending.event_type in schema.config.error_types else "completed"
+        state = outcome_of(ending, schema.config) or state
+    elif more in (None, first):
+        state = RUNNING
     return WorkflowInfo(workflow_id, state, first, last.timestamp, last, ending)

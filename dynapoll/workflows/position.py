@@ -31,6 +31,10 @@ class WorkflowPosition:
     held: dict[Any, DynamoDbEvent] = attrs.Factory(dict)
     # COMPLETED or FAILED, once the terminal event that decides this has been delivered.
     outcome: StopReason | None = None
+    # The key of that terminal event.
+    decided_by: Any = None
+    # How many late keys have been strays, which ``disorder.py`` defines.
+    strays: int = 0
     # The keys that were still due to be read again for late events. The next run does that.
     awaiting_recheck: KeyRange | None = None
 

@@ -9,13 +9,16 @@ checkpoint's ``state``. Later releases must be able to read it, so these members
 - ``unsettled`` is the range ``[after, through]`` that is still to be re-checked, or null.
 - ``held`` lists the terminal events that have been read but not delivered.
 - ``outcome`` is ``completed`` or ``failed`` once the workflow has ended, and otherwise null.
+- ``decided_by`` is the key of the terminal event that gave the outcome. If an outcome is stored
+  without it, the highest key stands in.
+- ``strays`` counts the late keys that suggest that keys don't grow with time. If missing, it is 0.
 - ``keys`` has the names of the two keys and the partition key's type. It is present only if they
   had to be looked up in the table's description.
 """
 
 from base64 import b64decode
 from collections.abc import Callable, Iterator
-from operator import lt
+from operator import index, lt
 from typing import Any
 
 from dynapoll.config import Config
@@ -58,6 +61,8 @@ def dump(position: WorkflowPosition) -> dict[str, Any]:
             for event in position.held.values()
         ],
         "outcome": position.outcome and position.outcome.value,
+        "decided_by": _dump_key(position.decided_by),
+        "strays": position.strays,
     }
 
 
@@ -110,6 +115,10 @@ def load(state: dict[str, Any], config: Config, workflow_id: Key) -> WorkflowPos
     ordered = position.seen if floor is None else [floor, *position.seen]
     if not all(map(lt, ordered, ordered[1:])):
         raise ValueError("the keys are out of order")
+    position.strays = index(state.get("strays", 0))
+    if position.outcome is not None:
+        stored = state.get("decided_by")
+        position.decided_by = position.highest if stored is None else key(stored)
     if state["unsettled"] is not None:
         after, through = state["unsettled"]
         position.awaiting_recheck = KeyRange(None if after is None else key(after), key(through))

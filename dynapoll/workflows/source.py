@@ -11,7 +11,6 @@ from typing import Any, Self
 
 from dynapoll._util.text import quoted
 from dynapoll.config import Config
-from dynapoll.config.parts import LookBack
 from dynapoll.engine.source import DECISIONS, SourceStep, StopReason
 from dynapoll.events import DynamoDbEvent, Key, check_workflow_id, id_text
 from dynapoll.plan_reads import PlanReads
@@ -107,7 +106,7 @@ class WorkflowSource:
         self._start_at(previous._cursor.position, since)
 
     def _start_at(self, position: WorkflowPosition, since: PendingStart | None) -> None:
-        self._cursor = Cursor(LookBack.of(self._config), self._config.error_types, position, since)
+        self._cursor = Cursor(self._config, position, since)
 
     def _take_answer(self, answer: tuple[Schema, QueryReply]) -> QueryReply:
         """Keeps the schema with which a query worked, and returns the reply for the cursor."""

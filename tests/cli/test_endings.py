@@ -59,3 +59,18 @@ def test_the_timeline_pairs_a_calls_events(dynalite_table, on_terminal, calls, n
     dynalite_table.put_items(calls)
     _, lines, _ = on_terminal("tail", "wf", "--no-follow")
     assert [found[1] for line in lines if (found := re.search("[━┄]+ *(.*)", line))] == notes
+
+
+def test_after_a_retry_tail_and_ls_both_say_completed(dynalite_table, on_terminal):
+    dynalite_table.put(1, kind="workflow_error", error="No stock")
+    dynalite_table.put(2, kind="workflow_complete")
+    status, lines, _ = on_terminal("tail", "wf")
+    assert (status, lines[-1]) == (0, "wf completed: 2 events")
+    assert on_terminal("ls")[1][1].split()[1] == "completed"
+
+
+def test_a_tables_summary_counts_a_retried_workflow_once(moto_table, on_terminal):
+    moto_table.put(1, kind="workflow_error")
+    moto_table.put(2, kind="workflow_complete")
+    _, lines, _ = on_terminal("tail", "--all", "--backfill", "--no-follow", "--stream-delay", "0")
+    assert "Workflows: 1 completed" in lines

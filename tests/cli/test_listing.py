@@ -64,3 +64,13 @@ def test_a_traceback_does_not_bury_the_list(moto_table, listed):
     moto_table.put(1, kind="workflow_error", error_message="x" * 5000)
     shown = "".join(line.strip() for line in listed(80)[2:])
     assert shown == "x" * 299 + "…"
+
+
+@pytest.mark.parametrize("state", ["running", "failed"])
+def test_a_filter_says_that_it_left_out_workflows_that_might_match(dynalite_table, capsys, state):
+    dynalite_table.put(0, kind="workflow_error")
+    dynalite_table.put(*range(1, 101))
+    main(["ls", "--state", state], standalone_mode=False)
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert "Left out 1 workflow whose state is unknown" in printed.err

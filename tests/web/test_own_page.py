@@ -41,3 +41,18 @@ def test_the_flask_recipe_tells_proxies_not_to_hold_messages_back(dynapoll_table
     with module["app"].test_client().get("/events/wf") as response:
         assert response.cache_control.no_transform
         assert response.headers["X-Accel-Buffering"] == "no"
+
+
+def test_the_sample_page_tells_apart_keys_that_javascript_rounds(page, serve):
+    events = message(10**18 + 1, "first") + message(10**18 + 2, "last") + b"event: end\ndata: 1\n\n"
+
+    def answer(exchange):
+        if exchange.path.startswith("/events/"):
+            exchange.reply(200, events, {"Content-Type": "text/event-stream"})
+        else:
+            exchange.reply(
+                200, from_the_manual("```html\n").encode(), {"Content-Type": "text/html"}
+            )
+
+    page.goto(serve(answer).url)
+    expect(page.locator("li")).to_have_text(["first", "last"], timeout=5000)

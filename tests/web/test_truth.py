@@ -31,12 +31,16 @@ def test_a_failure_followed_by_clean_up_is_failed(dynalite_table, make_viewer, p
     expect(page.get_by_role("status")).to_have_text("ended: failed")
 
 
-def test_both_views_stop_counting_an_ending_after_100_events(dynalite_table, make_viewer, page):
+def test_the_list_does_not_guess_at_an_ending_far_back(dynalite_table, make_viewer, page):
     dynalite_table.put_items([item(0, "workflow_error"), *(item(n + 1, "x") for n in range(100))])
     page.goto(make_viewer().url())
-    rows(page, "workflows").filter(has_text="running").click()
+    expect(rows(page, "workflows").locator(".badge")).to_have_text("unknown")
+    page.get_by_label("State").select_option("Failed")
+    expect(page.locator("#workflow-count")).to_contain_text("1 unknown")
+    page.get_by_label("State").select_option("Unknown")
+    rows(page, "workflows").click()
     expect(page.locator("#endings")).to_have_text("failed, then 100 more events")
-    expect(page.get_by_role("status")).to_have_text("live")
+    expect(page.get_by_role("status")).to_have_text("ended: failed")
 
 
 def test_a_retry_is_shown_and_the_list_agrees(dynalite_table, make_viewer, page, monkeypatch):
@@ -229,3 +233,10 @@ def test_a_running_workflow_lasts_until_now(dynalite_table, make_viewer, page):
     expect(rows(page, "workflows").locator(".number")).to_have_text(re.compile(r"^3 h \d min"))
     rows(page, "workflows").click()
     expect(page.locator("#extent")).to_contain_text("· 3 h")
+
+
+def test_the_page_says_why_it_stopped_on_random_keys(dynalite_table, make_viewer, page):
+    dynalite_table.remake(sort_key_format="iso")
+    dynalite_table.put(*(f"{n:08x}-0000-4000-8000-000000000000" for n in range(10)))
+    page.goto(make_viewer(remembered=5).url("wf"))
+    expect(page.locator("#problem")).to_contain_text("don't grow with time")

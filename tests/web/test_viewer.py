@@ -150,6 +150,30 @@ def test_a_running_workflow_is_searched_for_an_ending_only_once(
     eventually(lambda: states(listed(url)) == {"wf": "failed"})
 
 
+def test_a_running_workflow_stays_so_as_it_grows_and_an_unknown_one_stays_unknown(
+    dynalite_table, network, make_viewer, monkeypatch
+):
+    monkeypatch.setattr(directory, "_LEAST_REST", 0.01)
+    dynalite_table.fill(99)
+    dynalite_table.fill(101, workflow_id="long")
+    url = make_viewer().url()
+    assert states(listed(url)) == {"wf": "running", "long": "unknown"}
+    dynalite_table.put(100, 101, 102)
+    scans = network.count("Scan")
+    eventually(lambda: listed(url) and network.count("Scan") > scans + 6)
+    assert states(listed(url)) == {"wf": "running", "long": "unknown"}
+
+
+def test_the_list_finds_a_late_ending_by_itself(dynalite_table, make_viewer, monkeypatch):
+    monkeypatch.setattr(directory, "_LEAST_REST", 0.05)
+    monkeypatch.setattr(directory, "_SEARCH_AFRESH_EVERY", 0.01, raising=False)
+    dynalite_table.put(1, *range(10, 20))
+    url = make_viewer().url()
+    assert states(listed(url)) == {"wf": "running"}
+    dynalite_table.put(2, kind="workflow_error")
+    eventually(lambda: states(look(url)) == {"wf": "failed"}, 10)
+
+
 def test_scan_now_finds_an_ending_that_came_very_late(dynalite_table, make_viewer):
     dynalite_table.put(1, *range(10, 20))
     url = make_viewer().url()

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from dynapoll import Config, StopReason
-from dynapoll.config.parts import LookBack
 from dynapoll.engine.source import CaughtUp, End, Page, Wait
 from dynapoll.events import make_event
 from dynapoll.workflows import snapshot
@@ -42,7 +41,7 @@ class Simulation:
             self.items.setdefault(key, kind)
 
     def start(self, position=None):
-        self.cursor = Cursor(LookBack.of(self.config), self.config.error_types, position)
+        self.cursor = Cursor(self.config, position)
         self.due, self.waiting, self.replies, self.turn = dict.fromkeys(LANES, 0), set(), {}, None
 
     def finish(self):
@@ -128,10 +127,11 @@ class Promises(RuleBasedStateMachine):
         linger=st.sampled_from([0, 3]),
     )
     def begin(self, **settings):
-        self.sim = Simulation(**settings)
+        # Keys that tell the time never end the run, however late they are.
+        self.sim = Simulation(sort_key_format="milliseconds", **settings)
         self.written = {}
         self.owed, self.owed_at_finish, self.owed_before = set(), set(), {}
-        self.ended_as = None
+        self.ended_as = self.decided_by = None
 
     @rule(
         key=st.integers(0, 60),
@@ -191,7 +191,8 @@ class Promises(RuleBasedStateMachine):
     @rule()
     def stop_and_resume(self):
         # Once the terminal event is out, the workflow has ended, and what follows is a straggler.
-        if self.sim.cursor.position.outcome and not self.ended_as:
+        decided_by = self.sim.cursor.position.decided_by
+        if decided_by != (self.decided_by and self.decided_by.timestamp):
             self.sim.step()
             self.check_ending()
         self.sim.restart()
@@ -212,10 +213,10 @@ class Promises(RuleBasedStateMachine):
             return
         assert self.owed_at_finish & self.owed <= set(sim.keys)
         terminals = [event for event in sim.delivered if event.is_terminal]
-        if self.ended_as is None and terminals:
-            last = sim.delivered[-1]
-            assert last.is_terminal
-            assert last.timestamp == min(event.timestamp for event in terminals)
+        last = max(terminals, key=lambda event: event.timestamp, default=None)
+        if last is not self.decided_by:
+            assert last is sim.delivered[-1]
+            self.decided_by = last
             assert self.owed_before[last.timestamp] & self.owed <= set(sim.keys)
             self.ended_as = ENDINGS[last.event_type]
         assert sim.reason is (self.ended_as or StopReason.FINISHED)
@@ -323,13 +324,14 @@ def test_the_closing_sweep_ends_though_a_writer_outpaces_it():
 def test_a_terminal_event_found_by_the_closing_sweep_repeats_it():
     sim = Simulation(page_size=1)
     sim.write(10, 20)
-    sim.write(90, kind="workflow_complete")
+    sim.write(70, kind="workflow_complete")
+    sim.write(90)
     while not any(query.keys_only and query.after == 10 for query in sim.queries):
         sim.step()
     sim.write(5)
     sim.write(80, kind="workflow_error")
     sim.run(1)
-    assert (sim.keys, sim.reason) == ([10, 20, 5, 90, 80], StopReason.FAILED)
+    assert (sim.keys, sim.reason) == ([10, 20, 90, 5, 70, 80], StopReason.FAILED)
 
 
 def test_a_stretch_is_read_once_more_before_the_floor_passes_and_never_after():
@@ -446,3 +448,17 @@ def test_only_look_backs_that_shorten_a_delay_are_eventually_consistent():
     sim.finish()
     sim.run(1)
     assert [query.may_be_stale for query in sim.queries] == [False, False]
+
+
+def test_a_stored_outcome_with_no_deciding_key_gives_way_only_to_a_later_ending():
+    sim = Simulation()
+    sim.write(5, kind="workflow_error")
+    sim.run(1)
+    stored = snapshot.dump(sim.cursor.position)
+    del stored["decided_by"], stored["strays"]
+    for key, reason in (3, StopReason.FAILED), (7, StopReason.COMPLETED):
+        sim.write(key, kind="workflow_complete")
+        sim.start(snapshot.load(stored, sim.config, "wf"))
+        sim.reason = None
+        sim.run(1)
+        assert sim.reason is reason

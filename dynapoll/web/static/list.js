@@ -85,11 +85,15 @@ function show() {
   document.title = table;
   setText("table", table);
   const more = known.partial ? ", and the table may have more" : "";
-  setText("workflow-count", countOf(shown.length, workflows.length) + more);
+  // These may be in the state that was asked for, so they aren't left out in silence.
+  const unknown = "unknown".startsWith(stateFilter.value) ? 0 : workflows.filter(isUnknown).length;
+  const doubt = unknown ? ` (${unknown.toLocaleString()} unknown)` : "";
+  setText("workflow-count", countOf(shown.length, workflows.length) + doubt + more);
   const none = age !== null ? "The table has no workflows yet." : known.error ? "" : "Reading…";
   rows.show(shown, workflows.length ? "No workflow matches." : none);
 }
 
+const isUnknown = ({ state }) => state === "unknown";
 const took = ({ state, start, end }) => lasted(start, end, state === "running" ? heardAt : null);
 
 function searchable(workflow) {
@@ -100,11 +104,13 @@ function searchable(workflow) {
 
 function draw(row, workflow) {
   const { id, state, first, start, end, type, error } = workflow;
-  const isQuiet = state === "running" && end !== null && heardAt - end > 60;
+  const isQuiet = (state === "running" || isUnknown(workflow)) && end !== null && heardAt - end > 60;
   const quiet = element("span", "dim", isQuiet ? `${duration(heardAt - end)} ago ` : "");
   Object.assign(row, { className: "row workflow", href: addressOf({ workflow: id }), title: id });
+  const badge = element("span", `badge ${state}`, state);
+  if (isUnknown(workflow)) badge.title = "Its latest events have no ending. Open it to read them all.";
   row.replaceChildren(
-    element("span", "state", element("span", `badge ${state}`, state)),
+    element("span", "state", badge),
     element("span", "name", id),
     element("span", "last", type, " ", quiet, element("span", "wrong", error)),
     element("span", "when dim", start === null ? first : dateAndTime(start)),

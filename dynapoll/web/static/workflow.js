@@ -11,8 +11,6 @@ import { Timeline } from "./timeline.js";
 
 // After this much quiet, a span that never ended stops growing.
 const LIVE_SECONDS = 600;
-// An ending decides the state while it is among this many last events, as in workflows/listing.py.
-const DEPTH = 100;
 const filter = byId("event-filter");
 const onlyMarked = byId("only-marked");
 
@@ -134,9 +132,9 @@ class WorkflowView {
     this.#show();
   }
 
-  /** "completed" or "failed" if the workflow has ended. */
+  /** "completed" or "failed" if the workflow has ended. The last decides, as in workflows/outcome.py. */
   #outcome() {
-    return this.#events.slice(-DEPTH).findLast((event) => event.ending)?.ending;
+    return this.#endings.at(-1)?.ending;
   }
 
   #tick() {
