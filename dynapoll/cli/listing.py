@@ -48,8 +48,8 @@ def ls(state: str | None, **options: Any) -> None:
             console.line(line)
     elif not unknown:
         console.note(f"No {state + ' ' if state else ''}workflows in {config.table_name}.")
-    why = "'dynapoll tail ID --no-follow' reads all of a workflow."
+    advice = "To read all of a workflow, use 'dynapoll tail ID --no-follow'."
     if unknown and state not in {None, UNKNOWN}:
-        console.note(f"Left out {counted(unknown, 'workflow')} whose state is unknown. {why}")
+        console.note(f"Left out {counted(unknown, 'workflow')} whose state is unknown.\n{advice}")
     elif unknown and console.for_people:
-        console.note(f"Unknown means no ending among the last 100 events. {why}")
+        console.note(f"Unknown means no ending among the last 100 events.\n{advice}")

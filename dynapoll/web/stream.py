@@ -150,6 +150,7 @@ class Stream:
                     yield text + self._extra_messages(stats)
         except DynapollError as error:
             self._on_error(error)
+            yield self._extra_messages(run.stats)
             unmatched = None
         assert run.ending is not None
         # This process is exiting. With no ``end`` message, the browser reconnects to another.
