@@ -4,6 +4,7 @@ The commands themselves are in ``cli/``. Importing them takes long enough for so
 Ctrl-C, so this module installs a signal handler first, and imports almost nothing before that.
 """
 
+import io
 import os
 import signal
 import sys
@@ -23,11 +24,13 @@ def main() -> None:
     import click
 
     from dynapoll import cli
+    from dynapoll._util.text import without_password
 
     try:
         sys.exit(cli.main(standalone_mode=False))
     except click.ClickException as error:
-        error.show()
+        error.show(said := io.StringIO())  # It may quote a stray argument, such as an address.
+        click.echo(without_password(said.getvalue()), err=True, nl=False)
         sys.exit(error.exit_code)
     except (KeyboardInterrupt, click.Abort):
         sys.exit(_INTERRUPTED)

@@ -83,7 +83,7 @@ def test_a_server_that_does_not_read_the_request_cannot_hold_it():
 
 
 def test_time_spent_getting_credentials_does_not_count(serve):
-    server = serve(lambda exchange: exchange.reply(200, {}))
+    server = serve(lambda exchange: exchange.reply(200, {"Items": []}))
     config = dynapoll.load_config(endpoint_url=server.url)
 
     def type_a_code(**_):
@@ -100,7 +100,7 @@ def test_the_users_own_calls_have_no_deadline(serve):
             body = b'{"TableNames": []}'
             drip(exchange, OK + b"Content-Length: %d\r\n\r\n" % (len(body) + 30) + body, b" ", 30)
         else:
-            exchange.reply(200, {})
+            exchange.reply(200, {"Items": []})
 
     config = dynapoll.load_config(endpoint_url=serve(answer).url)
     dynapoll.emit("wf", "note", config=config)

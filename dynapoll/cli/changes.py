@@ -86,20 +86,15 @@ def changes() -> None:
 def serve(
     store: str, keys_file: Path, host: str, port: int, limiter: str, rate: int, **options: Any
 ) -> int:
-    """Serve GET /api/changes. With no keys file, make one and print its first key."""
+    """Serve GET /api/changes. With no keys file, make one, and a first key."""
     require("server", "Serving the changes feed")
     from dynapoll.changes.waitress_adapter import listen, make_server, max_waiters
 
     with listen(host, port) as listener, _open(store, options) as log:
         log._store.head()  # A store that can't be read should stop us here, not each request.
         if not os.path.exists(os.path.expanduser(keys_file)):
-            key = keys.add_key(keys_file, Grant("admin", write=True))
-            click.echo(
-                f"Made {printable(str(keys_file))}. Its first key, 'admin', sees and writes "
-                "everything, and is shown only now:",
-                err=True,
-            )
-            click.echo(key)
+            on_terminal = sys.stdout.isatty()
+            click.echo(keys.add_first_key(keys_file, may_show=on_terminal), err=not on_terminal)
         _say_if_new(log)
         app = make_app(log, keys_file, DEFAULT_PATH, limiter, rate, max_waiters())
         server = make_server(app, listener, on_stop=app.waiters.close)

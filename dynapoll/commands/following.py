@@ -28,7 +28,6 @@ from dynapoll.events import DynamoDbEvent
 from dynapoll.metrics import serve_metrics
 from dynapoll.streams.source import TableSource, check_on_backfilled
 from dynapoll.workflows.source import WorkflowSource
-from dynapoll.workflows.start import KeyOrTime
 
 
 @attrs.frozen(kw_only=True)
@@ -89,7 +88,7 @@ class FollowRequest:
                 config, self.since, self.backfill, check, has_on_backfilled=self.has_on_backfilled
             )
         else:
-            since = None if self.since is None else KeyOrTime(str(self.since))
+            since = self.since.strip() if isinstance(self.since, str) else self.since
             source = WorkflowSource(config, self.workflow_id, since, self.last)
         return assemble(source, config, destination, self.checkpoint)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import attrs
 
-from dynapoll._util.text import quoted
+from dynapoll._util.text import quoted, without_password
 from dynapoll.config import values
 from dynapoll.errors import ConfigError
 
@@ -45,7 +45,9 @@ class Config:
         default=None, metadata=_takes(values.optional(values.text), "AWS profile.")
     )
     endpoint_url: str | None = attrs.field(
-        default=None, metadata=_takes(values.optional(values.url), "DynamoDB endpoint.")
+        default=None,
+        repr=lambda url: without_password(repr(url)),
+        metadata=_takes(values.optional(values.url), "DynamoDB endpoint."),
     )
     session: Any = attrs.field(
         default=None, metadata=_takes(values.optional(values.session), "A boto3 Session.")
@@ -179,7 +181,8 @@ def parse(name: str, value: object, origin: str) -> Any:
     try:
         return SETTINGS[name].metadata["parse"](value)
     except ValueError as error:
-        raise ConfigError(f"{name} in {origin} must be {error}, not {quoted(value)}.") from None
+        problem = f"must be {error}, not {values.shown(value)}"
+        raise ConfigError(f"{name} in {origin} {problem}.") from None
 
 
 def unknown_setting(name: str, origin: str, meant: str | None = None) -> ConfigError:

@@ -27,6 +27,8 @@ from werkzeug.serving import make_server
 _SERVER_FAULTS = {"InternalServerError": 500, "ServiceUnavailable": 503}
 # Only these fail, so a test can go on writing through an outage.
 _READS = {"Query", "Scan", "GetRecords"}
+# Marks the query that emit() makes before it writes.
+_PART_OF_EMIT = b'"ReturnConsumedCapacity": "NONE"'
 # moto would keep every shard iterator, and each poll makes one. A retry needs only a recent one.
 _USED_ITERATORS_KEPT = 100
 
@@ -52,7 +54,7 @@ class _App:
         with self._lock:
             reset_model_data()  # moto's list, for its dashboard, of every object that it has made.
             app: WSGIApplication = self._streams if "Streams" in service else self._tables
-            if self._failures and operation in _READS:
+            if self._failures and operation in _READS and _PART_OF_EMIT not in body:
                 self._failures -= 1
                 app = _refusal(self._code, "Injected by fail_next()")
             elif "Streams" in service and _stream_named_in(body) in self._lost_streams:

@@ -29,10 +29,6 @@ _MAX_KEY_BYTES = 1024
 _is_number = re.compile(r"[+-]?[0-9.]+([eE][+-]?[0-9]{1,3})?").fullmatch
 
 
-class KeyOrTime(str):
-    """A ``since`` that came from the command line."""
-
-
 @attrs.frozen
 class StartFloor:
     """The key above which a run starts.
@@ -172,10 +168,10 @@ def parse_start(since: object, last: object, config: Config) -> PendingStart | N
     if since is None or (when is not None and when.oldest):
         return None
     if when is not None:
-        key = str(since) if isinstance(since, str) and not when.is_now else None
+        key = since if isinstance(since, str) and not when.is_now else None
         return PendingStart(config, key, when, when.micros())
     try:
-        stored: Key = codec.decode(codec.encode(str(since) if isinstance(since, str) else since))
+        stored: Key = codec.decode(codec.encode(since))
     except ValueError as error:
         raise InputError(f"since can't be {quoted(since)}: {error}.") from None
     if kind_of(stored) is None or stored in {"", b""}:

@@ -13,8 +13,8 @@ from tests.support.servers import DYNAPOLL, free_port, process, run
 @pytest.fixture
 def server(stack, monkeypatch):
     child = stack.enter_context(process([*DYNAPOLL, "changes", "serve", "--port", 0]))
-    child.key = child.stdout.readline().strip()
     child.url = next(line for line in child.stderr if line.startswith("Serving")).split()[1]
+    child.key = Path("keys.json.admin").read_text().strip()
     monkeypatch.setenv("DYNAPOLL_API_KEY", child.key)
     return child
 

@@ -116,6 +116,19 @@ def test_quotes_let_a_name_have_a_comma(feed, monkeypatch):
     assert json.loads(watched.stdout)["taskId"] == "a"
 
 
+@pytest.mark.parametrize(("since", "count"), [("now", 0), ("oldest", 1), ("5 minutes", 1)])
+def test_a_feed_takes_the_same_since(feed, since, count):
+    run(*RECORD)
+    watched = run("changes", "watch", feed.url, "--no-follow", "--since", since)
+    assert (watched.exit_code, len(watched.stdout.splitlines())) == (0, count)
+
+
+def test_a_watcher_refuses_a_time_with_no_zone(feed, zone):  # noqa: F811
+    zone("EST5")
+    refused = run("changes", "watch", feed.url, "--no-follow", "--since", "2026-12-25T09:00")
+    assert "no time zone" in refused.stderr
+
+
 def test_rewind_refuses_a_time_with_no_zone(moto_table, zone):  # noqa: F811
     list(follow_table(30, until=lambda: True, checkpoint="position"))
     zone("EST5")

@@ -61,6 +61,29 @@ def test_a_number_in_the_file_is_read_as_it_was_written():
         load_config()
 
 
+@pytest.mark.parametrize("name", ["endpoint_url", "region", "table_name", "interval", "session"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgres://ann:hunter2@localhost/db",
+        "ann:hunter2@localhost",
+        "http://ann:p@ss/ 'hunter2'@localhost:port",
+        f"ftp://ann:hunter2{'x' * 200}@localhost",
+        "localhost/?password=hunter2",
+    ],
+)
+def test_a_refused_value_is_shown_without_its_password(name, url):
+    with pytest.raises(ConfigError, match="localhost") as caught:
+        load_config(**{name: url})
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_url_for_the_file_is_shown_without_its_password(monkeypatch):
+    monkeypatch.setenv("DYNAPOLL_CONFIG", "https://ann:hunter2@localhost/a.json")
+    with pytest.raises(ConfigError, match=r"'https://\*\*\*@localhost/a.json'"):
+        load_config()
+
+
 def test_the_files_name_may_have_kept_its_quotes(monkeypatch):
     Path("my.json").write_text('{"interval": 2}')
     monkeypatch.setenv("DYNAPOLL_CONFIG", '"my.json"')

@@ -43,7 +43,7 @@ FILES = {
             def __init__(self, workflow):
                 self.row, _ = Position.objects.get_or_create(workflow=workflow)
             def load(self):
-                return self.row.text
+                return self.row.text or None
             def save(self, text):
                 self.row.text = text
                 self.row.save()

@@ -67,14 +67,14 @@ NOT_STORED = {
 @pytest.mark.parametrize("fault", NOT_STORED)
 def test_emit_sends_the_same_event_again_after(moto_table, serve, fault):
     def fail_once(exchange):
-        if len(proxy.requests) == 1:
+        if len(proxy.requests) == 2:  # The first asks for the last key.
             NOT_STORED[fault](exchange)
         else:
             exchange.forward(moto_table.endpoint_url)
 
     proxy = serve(fail_once)
     event = emit("wf", "workflow_complete", config=dynapoll.load_config(endpoint_url=proxy.url))
-    first, second = proxy.requests
+    _, first, second = proxy.requests
     assert (first.body, list(follow("wf", 20))) == (second.body, [event])
 
 

@@ -193,7 +193,7 @@ def test_the_latest_ending_among_the_last_100_events_decides(make, prefix):
     assert {w.workflow_id: (w.state, w.ending and w.ending.timestamp, w.last) for w in found} == {
         "5": ("failed", "E#000", "E#005"),
         "99": ("failed", "E#000", "E#099"),
-        "100": ("running", None, "E#100"),
+        "100": ("unknown", None, "E#100"),
         "retried": ("completed", "E#001", "E#001"),
     }
     assert {workflow.first for workflow in found} == {"E#000"}

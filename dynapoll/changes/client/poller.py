@@ -17,7 +17,7 @@ from dynapoll.changes.client.source import FeedSource, Tasks
 from dynapoll.changes.client.transport import Transport, check_key, feed_url
 from dynapoll.changes.client.veritas import VeritasSource
 from dynapoll.changes.model import Change
-from dynapoll.changes.wsgi.params import parse_since, parse_wait
+from dynapoll.changes.wsgi.params import parse_wait
 from dynapoll.checkpoints.targets import CheckpointTarget
 from dynapoll.config import Config, scopes
 from dynapoll.config.settings import parse
@@ -25,6 +25,7 @@ from dynapoll.engine.clock import Clock
 from dynapoll.engine.poller import Poller
 from dynapoll.engine.source import StopReason
 from dynapoll.errors import ConfigError, InputError
+from dynapoll.events.since import When
 
 DIALECTS = (NativeSource.dialect, VeritasSource.dialect)
 
@@ -62,12 +63,12 @@ class Feed:
         except InputError as error:
             raise ConfigError(str(error)) from None
 
-    def source(self, since: str | datetime | None, config: Config) -> FeedSource:
+    def source(self, since: str | datetime | timedelta | None, config: Config) -> FeedSource:
         """Returns a new source, with a connection of its own, that starts after ``since``.
 
         Raises ``InputError`` if ``since`` isn't a time.
         """
-        start = None if since is None else parse_since(str(since))
+        start = None if since is None else When.parse(since).micros()
         transport = Transport(self.url, self._key)
         if self._dialect == VeritasSource.dialect:  # Veritas can't hold a request open.
             return VeritasSource(transport, self._filter, start)
@@ -127,13 +128,15 @@ class ChangesPoller(Poller[Change]):
         self._config = feed_config(settings)
 
     def start_polling(
-        self, since: str | datetime | None = None, checkpoint: CheckpointTarget | None = None
+        self,
+        since: str | datetime | timedelta | None = None,
+        checkpoint: CheckpointTarget | None = None,
     ) -> None:
         """Starts polling on a background thread. It does nothing if polling is under way.
 
         Without ``since``, the poller first delivers the board, as one ``task.created`` for each
-        task, and then each new change. With ``since``, a ``datetime`` or an ISO 8601 time, it
-        delivers only the changes after that time. After a stop, it carries on without repeats.
+        task, and then each new change. With ``since``, a time, an age, ``"now"`` or ``"oldest"``,
+        it delivers only the changes after that. After a stop, it carries on without repeats.
 
         ``checkpoint`` says where to save the poller's position, such as a file's path. If a
         position has been saved there, it is used instead of ``since``.

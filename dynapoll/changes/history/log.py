@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, Literal, Self
 
-from dynapoll._util.text import quoted
+from dynapoll._util.text import is_address, quoted
 from dynapoll._util.times import format_time, now_micros
 from dynapoll.changes.board import Place
 from dynapoll.changes.history.entry import LogEntry, next_entry
@@ -100,10 +100,10 @@ def open_store(
     Unless ``create`` is true, a missing file or table is an error.
     """
     text = os.fspath(location)
-    if match := re.fullmatch(r"dynamodb://(.*?)/?", text.strip(), re.IGNORECASE):
+    if match := re.fullmatch(r"dynamodb://([^@]*?)/?", text.strip(), re.IGNORECASE):
         table_name = parse("table_name", match[1], "the store's address")
         return DynamoDbLogStore(load_connection(**settings), table_name, create=create)
-    if "://" in text or text.strip() in {"", ":memory:"}:
+    if is_address(text) or text.strip() in {"", ":memory:"}:
         raise ConfigError(
             f"The store must be a file's path or dynamodb://TABLE, not {quoted(text)}."
         )
