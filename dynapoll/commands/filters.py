@@ -1,19 +1,20 @@
 """Chooses the events that ``tail`` prints, and explains afterwards what was hidden.
 
-An event can be hidden by the KEY of ``tail KEY --all``, by ``--type`` or ``--where``, or by
-``--actions``. Filters never change when a run ends. On a terminal, ``tail --all`` also reads the
-removals that weren't asked for, only so that its summary can say how many there were.
+An event can be hidden by the KEY of ``tail KEY --all``, or by ``--type`` or ``--where``. Filters
+never change when a run ends.
 """
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+import attrs
+
 from dynapoll._util.text import printable, quoted
 from dynapoll.commands.following import FollowRequest
 from dynapoll.commands.where import MISSING
-from dynapoll.events import DynamoDbEvent, id_text
+from dynapoll.events import DynamoDbEvent, id_text, is_removal
+from dynapoll.events.filtering import type_filter
 from dynapoll.terminal.differences import spell
-from dynapoll.terminal.lines import REMOVALS
 from dynapoll.terminal.summary import counted
 
 
@@ -25,8 +26,8 @@ class Filters:
 
     def __init__(self, request: FollowRequest, types: Iterable[str]) -> None:
         self._request = request
-        self._types = {part.strip() for kind in types for part in kind.split(",")}
-        self._actions = {None, "backfill", *request.config.actions}
+        given = list(types)
+        self.types = type_filter(",".join(given) if given else None, request.config)
         # The events that were hidden, by the first filter that each failed.
         self._hidden: Counter[str] = Counter()
         # The next two explain why nothing matched. This is another key that was written to.
@@ -34,33 +35,23 @@ class Filters:
         # For each --where that no event has met yet, by its position, the last value that was seen.
         self._unmet = dict.fromkeys(range(len(request.where)), MISSING)
 
-    def actions_to_read(self) -> tuple[str, ...]:
-        """Returns the actions that were asked for, plus removals if it is safe to count them."""
-        asked = self._request.config.actions
-        # A backfill leaves out any item whose removal it has read. If that item were then put back
-        # by an insert that isn't shown, it would never be printed.
-        return (*asked, *sorted(REMOVALS - {*asked})) if "insert" in asked else asked
-
-    def was_asked_for(self, event: DynamoDbEvent) -> bool:
-        """Returns False for a removal that is read only to be counted, and otherwise True."""
-        return event.action in self._actions
-
     def admit(self, event: DynamoDbEvent) -> bool:
         """Returns whether to print the event, and counts it if not. Call it once for each event."""
-        partition, is_asked = self._request.partition, self.was_asked_for(event)
+        partition = self._request.partition
         if partition is not None and not partition.holds_for(event):
             self._other_key = id_text(event.workflow_id)
-            self._hidden["key"] += is_asked
-        elif (self._types and event.event_type not in self._types) or not self._all_hold(event):
-            self._hidden["flags"] += is_asked
-        elif not is_asked:
-            self._hidden["removal"] += 1
+            self._hidden["key"] += 1
+        elif (self.types and not self.types.matches(event)) or not self._all_hold(event):
+            self._hidden["flags"] += 1
         else:
             return True
         return False
 
     def _all_hold(self, event: DynamoDbEvent) -> bool:
         """Returns whether every ``--where`` holds, and notes the values that failed one."""
+        # As with --type, the removed item is tested only if --actions asked for removals.
+        if is_removal(event) and event.previous and self._request.config.actions:
+            event = attrs.evolve(event, data=event.previous)
         all_hold = True
         for index, condition in enumerate(self._request.where):
             if condition.accepts(found := condition.value_in(event)):
@@ -77,16 +68,12 @@ class Filters:
             yield f"Hidden: {counted(count, 'event')} of other keys."
         if count := self._hidden["flags"]:
             yield f"Hidden: {counted(count, 'event')} that didn't match --type or --where."
-        if count := self._hidden["removal"]:
-            yield f"Hidden: {counted(count, 'removal')}. To see removals, add --actions all."
 
     def why_none_matched(self, place: str) -> str | None:
         """Returns a sentence on why nothing was printed, or ``None`` if no filter hid anything.
 
         ``place`` says what was followed, in words such as "of job-1 in workflow-events".
         """
-        if self._hidden["removal"]:
-            return f"Found only removals {place}."
         if self._hidden["flags"]:
             return f"No event {place} matched --type or --where.{self._explain_unmet()}"
         if self._hidden["key"]:
@@ -95,7 +82,7 @@ class Filters:
 
     def _explain_unmet(self) -> str:
         """Returns a hint about the first ``--where`` that no event met, or "" if there is none."""
-        if not self._unmet or self._types:
+        if not self._unmet or self.types:
             return ""
         index, found = next(iter(self._unmet.items()))
         name = self._request.where[index].name.strip()

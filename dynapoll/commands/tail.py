@@ -5,23 +5,21 @@ line. ``dynapoll tail``, ``dynapoll demo`` and Django's ``dynapoll_tail`` all ca
 """
 
 from collections.abc import Iterable
-from math import inf
 
 import attrs
 
-from dynapoll._util.monotonic import real_monotonic
 from dynapoll._util.text import printable, quoted
 from dynapoll.commands import exits
 from dynapoll.commands.filters import Filters
 from dynapoll.commands.following import FollowRequest, ending_of
 from dynapoll.commands.interrupts import drain
+from dynapoll.config import Config
 from dynapoll.delivery.loop import Loop
 from dynapoll.engine.follower import Follower
-from dynapoll.engine.run import Run
 from dynapoll.engine.source import StopReason
 from dynapoll.engine.stats import Stats
 from dynapoll.errors import SourceError
-from dynapoll.events import DynamoDbEvent, to_json
+from dynapoll.events import DynamoDbEvent, class_for, is_removal, to_json
 from dynapoll.terminal.console import Console
 from dynapoll.terminal.lines import EventLines
 from dynapoll.terminal.summary import TableSummary, WorkflowSummary
@@ -45,55 +43,19 @@ def show(
     """
     filters = Filters(request, types)
     view = _View(request, console, filters, envelope)
-    if view.for_people and request.workflow_id is None:
-        config = attrs.evolve(request.config, actions=filters.actions_to_read())
-        request = attrs.evolve(request, config=config)
     loop = Loop[DynamoDbEvent](
         request.loop_options(console.backing_off, console.note, view.waiting)
     )
-    run = request.run_to(loop)
-    idleness = _Idleness(run, request.config.idle_timeout)
-
-    def take(event: DynamoDbEvent) -> None:
-        view.add(event)
-        idleness.note(is_news=filters.was_asked_for(event))
-
+    run = request.run_to(loop, has_type_filter=filters.types is not None)
     with request.serving_metrics(run):
-        reason, status = ending_of(run, drain(Follower(loop), take))
+        reason, status = ending_of(run, drain(Follower(loop), view.add))
     if view.for_people:
-        view.summarise(idleness.explain(reason))
+        view.summarise(reason)
     if status == exits.OK and not view.has_printed:
         if request.require_events:
             raise SourceError(view.why_empty(), code="NoEvents", permanent=True)
         console.note(view.why_empty(), "yellow")
     return status
-
-
-class _Idleness:
-    """Makes ``--idle-timeout`` work on a table where items keep expiring.
-
-    ``tail --all`` reads removals that weren't asked for, in order to count them. The run takes
-    those for activity, and would never go idle. So this class times the events that were asked for,
-    and finishes the run itself.
-    """
-
-    def __init__(self, run: Run[DynamoDbEvent], timeout: float | None) -> None:
-        self._run, self._timeout = run, timeout or inf
-        # None before the first event, since time spent standing by isn't idleness.
-        self._last_news: float | None = None
-        self._is_idle = False
-
-    def note(self, *, is_news: bool) -> None:
-        """Records an event, and finishes the run if none that was asked for has come in time."""
-        if is_news or self._last_news is None:
-            self._last_news = real_monotonic()
-        elif not self._is_idle and real_monotonic() - self._last_news >= self._timeout:
-            self._is_idle = True
-            self._run.finish()
-
-    def explain(self, reason: StopReason | None) -> StopReason | None:
-        """Returns the reason to report, which is ``IDLE`` if this class finished the run."""
-        return StopReason.IDLE if self._is_idle and reason is StopReason.FINISHED else reason
 
 
 class _View:
@@ -130,10 +92,14 @@ class _View:
             return
         self.has_printed = True
         if self.for_people:
-            for line in self._lines.draw(event, self._console.width):
+            for line in self._lines.draw(_for_reading(event, self._config), self._console.width):
                 self._console.line(line)
+        elif self._envelope:
+            self._console.text(_in_envelope(event))
+        elif is_removal(event):
+            self._console.text(to_json(event.data | {"dynapoll_action": event.action}))
         else:
-            self._console.text(_in_envelope(event) if self._envelope else event.to_json())
+            self._console.text(event.to_json())
 
     def waiting(self, stats: Stats) -> None:
         """Says once that the command is waiting, if it has had nothing to print so far."""
@@ -163,6 +129,17 @@ class _View:
             self._console.line([(sentence, "dim")])
         for line in self._summary.draw(self._console.width):
             self._console.line(line)
+
+
+def _for_reading(event: DynamoDbEvent, config: Config) -> DynamoDbEvent:
+    """Gives a removal its item's type and fields, since on a terminal it is marked as removed."""
+    if not (is_removal(event) and event.previous):
+        return event
+    if not isinstance(kind := event.previous.get(config.type_attribute), str):
+        kind = None
+    members = attrs.asdict(event, recurse=False)
+    members.update(data=event.previous, event_type=kind)
+    return class_for(kind)(**members)
 
 
 def _in_envelope(event: DynamoDbEvent) -> str:

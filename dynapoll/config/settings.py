@@ -113,10 +113,12 @@ class Config:
         default=10.0,
         metadata=_takes(values.lease, "How long a shared checkpoint's silent holder keeps it."),
     )
-    actions: tuple[str, ...] = attrs.field(
-        default=("insert", "modify"),
+    # None delivers every kind, as "all" does, but doesn't count as asking for removals.
+    actions: tuple[str, ...] | None = attrs.field(
+        default=None,
         metadata=_takes(
-            values.actions, "Writes to deliver: insert, modify, remove, expire or all."
+            values.optional(values.actions),
+            "Writes to deliver: insert, modify, remove, expire or all.",
         ),
     )
     on_gap: str = attrs.field(

@@ -24,6 +24,7 @@ T = TypeVar("T")
 KINDS = {int: "number", Decimal: "number", str: "text", bytes: "binary"}
 # DynamoDB's types for a key, and what a user may give for each.
 KEY_TYPES = {"S": "text", "N": "a number", "B": "bytes, or Base64 text"}
+REMOVALS = frozenset({"remove", "expire"})
 _MAX_ID_BYTES = 2048
 
 
@@ -44,7 +45,12 @@ class DynamoDbEvent:
     - ``written_at`` is the time of the write, and ``record_id`` identifies the write.
     - ``generation`` identifies the latest backfill that was begun on the checkpoint, and is 0 if
       there was none. A copy stores it with each row, to find the rows of deleted items.
-    - ``keys_only`` is true if ``data`` has only the keys, because the stream gave no more.
+    - ``keys_only`` is true if ``data`` has only the keys: for a removal, or because the stream has
+      no new images.
+
+    A *removal* is an event whose action is ``remove`` or ``expire``. So that it is never taken for
+    the item, its ``data`` is only the keys, it has no type, and it isn't terminal. The item that
+    was removed is ``previous``.
     """
 
     # On most tables these are text and an int. Typing them as Any spares users a check at each use.
@@ -185,6 +191,10 @@ _CLASSES: dict[str | None, type[DynamoDbEvent]] = {
 }
 
 
+def is_removal(event: DynamoDbEvent) -> bool:
+    return event.action in REMOVALS
+
+
 def class_for(event_type: str | None) -> type[DynamoDbEvent]:
     return _CLASSES.get(event_type, DynamoDbEvent)
 
@@ -226,7 +236,7 @@ def make_table_event(
     keys_only: bool,
 ) -> DynamoDbEvent:
     # This repeats some of make_event, because one more call an event would show in a backlog's CPU.
-    if not isinstance(kind := item.get(config.type_attribute), str):
+    if not isinstance(kind := item.get(config.type_attribute), str) or action in REMOVALS:
         kind = None
     event: Any = _Draft()
     event.workflow_id, event.timestamp = item[keys[0]], keys[1] and item[keys[1]]
@@ -237,6 +247,21 @@ def make_table_event(
     event.generation, event.keys_only = generation, keys_only
     event.__class__ = _CLASSES.get(kind, DynamoDbEvent)
     return event  # type: ignore[no-any-return]
+
+
+def with_only_keys(removal: DynamoDbEvent) -> DynamoDbEvent:
+    """Returns a removal that release 0.3.0 parked, with the whole item as its data, as it is now.
+
+    The keys' names weren't stored, so they are found by their values. Unless they are the default
+    names, an attribute that repeats a key's value can't be told from the key, and is kept too.
+    """
+    keys = [key for key in (removal.workflow_id, removal.timestamp) if key is not None]
+    data = {name: value for name, value in removal.data.items() if kind_of(value) and value in keys}
+    usual = {"workflow_id": removal.workflow_id, "timestamp": removal.timestamp}
+    members = attrs.asdict(removal, recurse=False)
+    members["data"] = usual if usual.items() <= data.items() else data
+    members.update(event_type=None, is_terminal=False, keys_only=True)
+    return DynamoDbEvent(**members)
 
 
 def kind_of(key: object) -> str | None:

@@ -11,14 +11,15 @@ from typing import Any
 
 import msgspec
 
+from dynapoll._util.calling import call, check_callback
 from dynapoll._util.text import printable, quoted
-from dynapoll.config import Config
+from dynapoll.config import Config, scopes
 from dynapoll.config.loader import resolve
-from dynapoll.delivery.signals import check_callback, only_of_types
 from dynapoll.dynamodb.codec import Value, Wire, decode
 from dynapoll.errors import ConfigError, InputError, name_of
 from dynapoll.events import DynamoDbEvent
-from dynapoll.streams.records import Record, action_of, record_event
+from dynapoll.events.filtering import TypeFilter, removal_hint, type_filter
+from dynapoll.streams.records import Record, action_of, record_event, wanted_actions
 from dynapoll.streams.requests import KeyNames
 
 logger = logging.getLogger("dynapoll")
@@ -40,10 +41,9 @@ def lambda_handler(
 ) -> Callable[..., dict[str, Any] | None]:
     """Returns a Lambda handler that calls ``callback(event)`` for each write in a batch, in order.
 
-    ``event_types`` limits the calls to events of those types. ``config`` and ``settings`` are as
-    for a poller. In particular, the setting ``actions`` chooses which kinds of write are delivered,
-    and leaves out deletions by default. Set ``actions="all"`` to get them, or choose from
-    ``insert``, ``modify``, ``remove`` and ``expire`` (a deletion by time to live).
+    ``event_types``, ``config`` and ``settings`` are as for a ``TablePoller``, so removals come too
+    unless ``actions`` or ``event_types`` leaves them out. A keyword for what Lambda does itself,
+    such as ``retries``, raises ``ConfigError``.
 
     If the callback raises, so does the handler, and Lambda sends the whole batch again. With
     ``partial=True`` the handler instead logs the exception, stops, and tells Lambda to resume from
@@ -54,25 +54,28 @@ def lambda_handler(
     passes a ``state`` from each batch to the next, and the handler returns it unchanged.
 
     The handler raises ``InputError`` if a record is malformed or isn't from a DynamoDB stream, and
-    ``ConfigError`` if the settings don't say which of two keys is the partition key. In both cases
-    it delivers none of the batch.
+    ``ConfigError`` if the settings don't say which of two keys is the partition key, or if
+    ``event_types`` was given and the stream has no new images. It then delivers none of the batch.
     """
     check_callback(callback)
-    receive, config = only_of_types(callback, event_types), resolve(config, settings)
+    scopes.refuse_others("lambda_handler()", settings, scopes.KEYS, scopes.TYPES, scopes.ACTIONS)
+    config = resolve(config, settings)
+    wanted = type_filter(event_types, config)
 
     def handler(batch: Any, context: object = None) -> dict[str, Any] | None:
-        events, from_pipe = _events(batch, config), isinstance(batch, list)
+        events, from_pipe = _events(batch, config, wanted), isinstance(batch, list)
         reply: dict[str, Any] = {"batchItemFailures": []} if partial else {}
         if not from_pipe and "window" in batch:
             reply["state"] = batch.get("state") or {}  # Lambda counts a reply without it as failed.
         for sequence_number, event in events:
             try:
-                receive(event)
+                call(callback, event)
             except Exception as cause:
+                hint = removal_hint(config, event)
                 if not partial:
-                    cause.add_note(f"The callback raised this on {name_of(event)}.")
+                    cause.add_note(f"The callback raised this on {name_of(event)}.{hint}")
                     raise
-                logger.exception("The callback raised on %s.", name_of(event))
+                logger.exception("The callback raised on %s.%s", name_of(event), hint)
                 # A pipe knows a record by its eventID, and a mapping by its sequence number.
                 failed = event.record_id if from_pipe else sequence_number
                 return reply | {"batchItemFailures": [{"itemIdentifier": failed}]}
@@ -81,25 +84,27 @@ def lambda_handler(
     return handler
 
 
-def _events(batch: Any, config: Config) -> list[tuple[str, DynamoDbEvent]]:
-    """Returns the sequence number and the event of each record whose action is wanted.
+def _events(
+    batch: Any, config: Config, wanted: TypeFilter | None
+) -> list[tuple[str, DynamoDbEvent]]:
+    """Returns the sequence number and the event of each record that is wanted.
 
     All the events are made before any is delivered, so that a refused batch has had no effect.
     """
     records = batch.get("Records") if isinstance(batch, Mapping) else batch
     if not isinstance(records, list | tuple):
         raise _wrong_trigger(batch)
-    events = []
+    events, actions = [], wanted_actions(config)
     for number, raw in enumerate(records, 1):
         try:
             record = msgspec.convert(raw, Record[Value])
-            if (action := _action(record)) in config.actions:
+            if (action := _action(record)) in actions:
                 events.append((record.dynamodb.sequence_number, _event(record, action, config)))
         except ConfigError:
             raise
         except _MALFORMED as cause:
             raise _input_error(raw, f"Record {number} of {len(records)}", cause) from cause
-    return events
+    return [pair for pair in events if wanted is None or wanted.matches(pair[1])]
 
 
 def _action(record: Record[Value]) -> str:

@@ -198,15 +198,20 @@ class TableCursor:
         return self.position
 
     def _check_images(self, table: TableInfo) -> Plan[None]:
-        """Ends the run if ``on_gap="backfill"`` is set but the stream's records lack the items."""
-        if self.context.on_gap == "backfill" and not table.has_new_images:
-            message = (
-                f"The stream of {self.context.table_name} has no new images, so it can't keep a "
-                "copy exact. Turn that stream off, and then turn on one of NEW_AND_OLD_IMAGES "
-                "with 'dynapoll init --stream'."
-            )
-            error = SourceError(message, code=NO_NEW_IMAGES, permanent=True)
-            yield End(StopReason.SOURCE_ERROR, error)
+        """Ends the run if it needs the items, but the stream's records lack them."""
+        if table.has_new_images:
+            return
+        if self.context.on_gap == "backfill":
+            fault = "it can't keep a copy exact"
+        elif self.context.filters_by_image(table):
+            fault = "event_types (--type) could match nothing"
+        else:
+            return
+        message = (
+            f"The stream of {self.context.table_name} has no new images, so {fault}. Turn that "
+            "stream off, and then turn on one of NEW_AND_OLD_IMAGES with 'dynapoll init --stream'."
+        )
+        yield End(StopReason.SOURCE_ERROR, SourceError(message, code=NO_NEW_IMAGES, permanent=True))
 
     def _resume_backfill(self, position: TablePosition, date: float) -> None:
         """Adapts an unfinished backfill to whether this run has an ``on_backfilled`` callback.

@@ -196,7 +196,7 @@ class Reader:
         """Fetches one page, and makes events of the records that are new and of a wanted action."""
         reply = call_stream(self._table, "get_records", ShardIterator=iterator)
         page = records.parse_batch(reply[UNPARSED])
-        config, keys, actions = self._config, request.keys, self._config.actions
+        config, keys, actions = self._config, request.keys, records.wanted_actions(self._config)
         after, since = int(request.after or -1), request.since or 0
         events, refs, first, ref = [], [], None, None
         for record in page.records:

@@ -8,7 +8,6 @@ A *backfill* is a scan that delivers the items already stored. ``generation`` is
 latest backfill, which is passed on as ``event.generation``.
 """
 
-import copy
 import functools
 import hashlib
 import json
@@ -17,9 +16,9 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from dynapoll.config import Config
+from dynapoll.config import Config, values
 from dynapoll.dynamodb.codec import Scalar, Value, unwrap_item
-from dynapoll.events import DynamoDbEvent, make_table_event
+from dynapoll.events import REMOVALS, DynamoDbEvent, make_table_event
 from dynapoll.streams.requests import KeyNames
 
 _ACTIONS = {"INSERT": "insert", "MODIFY": "modify", "REMOVE": "remove"}
@@ -85,18 +84,22 @@ def action_of(record: Record[Any]) -> str:
     return action
 
 
+def wanted_actions(config: Config) -> tuple[str, ...]:
+    return config.actions or values.actions("all")
+
+
 def record_event(
     record: Record[Any], action: str, config: Config, keys: KeyNames, generation: int | None = None
 ) -> DynamoDbEvent:
     """Returns the event for a record. Don't use the record again: its images are decoded in place.
 
-    The event's ``data`` is the new image or, for a deletion, the old one. If the record lacks that
-    image, ``data`` holds only the keys, and ``keys_only`` is set.
+    The event's ``data`` is the new image. For a removal, or without that image, it is the keys.
     """
     write = record.dynamodb
     old = unwrap_item(write.old_image) if write.old_image else None
-    if old and action in {"remove", "expire"}:
-        item, keys_only = copy.deepcopy(old), False
+    if old and action in REMOVALS:
+        # The image is preferred, because moto encodes a binary value in ``Keys`` twice.
+        item, keys_only = {name: old[name] for name in write.keys}, True
     else:
         item, keys_only = unwrap_item(write.new_image or write.keys), not write.new_image
     at = _time(write.approximate_creation_date_time)

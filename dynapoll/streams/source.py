@@ -63,13 +63,15 @@ class TableSource:
         on_partition_type: Callable[[str], None] = lambda kind: None,
         *,
         has_on_backfilled: bool = False,
+        has_type_filter: Callable[[], bool] = lambda: False,
     ) -> None:
         """Raises ``InputError`` if ``since`` or ``backfill`` is wrong. Makes no request.
 
         ``on_partition_type`` is called with the partition key's type (S, N or B) once the table has
-        been described.
+        been described. ``has_type_filter`` says whether any consumer has given ``event_types``.
         """
         self._has_on_backfilled = has_on_backfilled
+        self._has_type_filter = has_type_filter
         self._on_partition_type = on_partition_type
         self.name = config.table_name
         self.identity: Mapping[str, str | None] = {"stream of": config.table_name}
@@ -191,8 +193,12 @@ class TableSource:
     def _start_at(self, start: Start, position: TablePosition | None) -> None:
         context = Context(self.name, self._config.on_gap, self._has_on_backfilled)
         context.on_written_at = self._note_delivery
+        context.filters_by_image = self._filters_by_image
         context.warn = partial(logger.warning, "Polling %s. %s", quoted(self.name))
         self._cursor = TableCursor(context, start, position)
+
+    def _filters_by_image(self, table: TableInfo) -> bool:
+        return self._has_type_filter() and self._config.type_attribute not in table.keys
 
     def _note_delivery(self, written_at: float) -> None:
         self._last = written_at, real_monotonic() + self._server_offset
@@ -205,7 +211,8 @@ class TableSource:
     def _learn_of_table(self, table: TableInfo) -> None:
         if table.partition_type is not None:
             self._on_partition_type(table.partition_type)
-        if not (table.has_new_images or self._has_warned or self._config.on_gap == "backfill"):
+        will_be_refused = self._config.on_gap == "backfill" or self._filters_by_image(table)
+        if not (table.has_new_images or self._has_warned or will_be_refused):
             self._has_warned = True
             logger.warning(
                 "The stream of %s has no new images, so events have only their keys. For whole "
@@ -225,8 +232,8 @@ def check_on_backfilled(config: Config, *, is_filtered: bool = False) -> None:
     """
     if is_filtered:
         fault = "it can't go with event_types or workflow_id"
-    elif config.actions != values.actions("all"):
-        fault = "it needs actions='all' (--actions all)"
+    elif config.actions not in {None, values.actions("all")}:
+        fault = "it needs every action: leave out actions (--actions)"
     elif config.on_failure == "skip":
         fault = "it can't go with on_failure='skip'. Use 'stop' or 'park'"
     elif config.on_gap == "skip":

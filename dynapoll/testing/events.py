@@ -10,11 +10,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from dynapoll._util.text import quoted
-from dynapoll.config import Config
+from dynapoll.config import Config, scopes
 from dynapoll.config.loader import resolve
 from dynapoll.dynamodb.codec import Wire, decode_item, encode_item, to_json_values
 from dynapoll.errors import InputError
-from dynapoll.events import DynamoDbEvent, kind_of
+from dynapoll.events import REMOVALS, DynamoDbEvent, kind_of
 from dynapoll.streams import records
 from dynapoll.streams.requests import KeyNames
 
@@ -33,10 +33,12 @@ def make_event(
 ) -> DynamoDbEvent:
     """Returns the event that a ``TablePoller`` would deliver for a write, without using a server.
 
-    - ``item`` is the item after the write or, for a removal, the item that was removed.
+    - ``item`` is the item after the write or, for a removal, the item that was removed. As in a
+      real removal, that becomes the event's ``previous``, and its ``data`` is only the keys.
     - ``action`` is ``"insert"``, ``"modify"``, ``"remove"``, ``"expire"`` or ``"backfill"``. The
       default is ``"modify"`` if there is a ``previous``, and otherwise ``"insert"``.
-    - ``previous`` is the item before a modification.
+    - ``previous`` is the item before a modification. For a removal it may be the removed item, if
+      ``item`` is only the keys.
     - ``generation`` is the number of the latest backfill, which is a delivery of all the stored
       items. A real event has 0 before any backfill, and ``None`` in Lambda.
     - ``keys_only`` imitates a stream that doesn't hold ``item``, so only its keys are kept.
@@ -53,15 +55,15 @@ def make_event(
         raise InputError(f"action must be one of {', '.join(_ACTIONS)}, not {quoted(action)}.")
     if generation is not None and (type(generation) is not int or generation < 0):
         raise InputError(f"generation must be a whole number, 0 or more, not {quoted(generation)}.")
+    scopes.refuse_others("make_event()", settings, scopes.KEYS, scopes.TYPES)
     has_sort_key = settings.get("sort_key", "") is not None
     config = resolve(config, {k: v for k, v in settings.items() if has_sort_key or k != "sort_key"})
     names = config.partition_key, config.sort_key if has_sort_key else None
     stored, keys = _stored("item", item, names)
-    image = "OldImage" if action in {"remove", "expire"} else "NewImage"
-    images = {image: stored}
+    images = {} if keys_only else {"OldImage" if action in REMOVALS else "NewImage": stored}
     if previous is not None:
         old, old_keys = _stored("previous", previous, names)
-        if action != "modify" and images != {"OldImage": old}:
+        if action != "modify" and not (action in REMOVALS and stored in (old, keys)):
             raise InputError(
                 f"previous is for the action 'modify', not {quoted(action)}. Leave it out."
             )
@@ -72,8 +74,6 @@ def make_event(
         if keys_only or generation is None:
             raise InputError("A backfill's event always has a generation and the whole item.")
         return records.backfill_event(decode_item(stored), config, names, generation)
-    if keys_only:
-        del images[image]
     # The event is made by the code that reads a real stream, so it can't differ from a real one.
     write = {"Keys": keys, "SequenceNumber": "1", "ApproximateCreationDateTime": int(time.time())}
     reply = {

@@ -93,9 +93,8 @@ def test_the_summary_counts_what_was_printed_and_what_was_hidden(moto_table, tai
     assert line.endswith("wf  note  modified 1 role: member → admin")
     assert title.endswith(": 1 event of 1 workflow")
     assert rest == [
-        "Hidden: 3 events of other keys.",
-        "Hidden: 2 events that didn't match --type or --where.",
-        "Hidden: 1 removal. To see removals, add --actions all.",
+        "Hidden: 5 events of other keys.",
+        "Hidden: 4 events that didn't match --type or --where.",
         "Items: 1 modified",
     ]
     assert tail(f"{flags} --actions all")[-2:] == [
@@ -111,20 +110,7 @@ def test_a_workflows_summary_counts_what_was_printed_and_still_gives_the_failure
     assert (lines[3], lines[-1]) == ("wf failed: 2 of 3 events", "3  workflow_error  No.")
 
 
-def test_hidden_removals_do_not_put_off_the_idle_timeout(moto_table, tail, monkeypatch):
-    moto_table.put(*range(1, 4))
-    table = dynapoll.get_dynamodb_resource().Table(moto_table.name)
-    for stamp in (1, 2):
-        table.delete_item(Key={"workflow_id": "wf", "timestamp": stamp})
-    moto_table.put(4)
-    # By this clock an hour passes at each event, and by the run's own it never goes idle.
-    hours = iter(range(0, 10**6, 3600))
-    monkeypatch.setattr("dynapoll.commands.tail.real_monotonic", lambda: next(hours))
-    lines = tail("--all --since oldest --idle-timeout 3000 --timeout 20")
-    assert lines[5].endswith("went quiet: 4 events of 1 workflow")
-
-
-def test_counting_removals_loses_no_item_of_a_backfill(moto_table, tail):
+def test_leaving_out_actions_loses_no_item_of_a_backfill(moto_table, tail):
     moto_table.put(1)
     table = dynapoll.get_dynamodb_resource().Table(moto_table.name)
     table.delete_item(Key={"workflow_id": "wf", "timestamp": 1})

@@ -39,8 +39,28 @@ def history(moto_table):
 
 def test_piped_it_prints_items_past_a_failed_workflow_and_resumes(history):
     flags = [*ALL, "--since", "oldest", "--checkpoint", "place"]
-    assert [item.get("n") for item in printed(invoke(*flags))] == [None, DIGITS, 2]
+    *items, removal = printed(invoke(*flags))
+    assert [item.get("n") for item in items] == [None, DIGITS, 2]
+    assert removal == history | {"dynapoll_action": "remove"}
     assert printed(invoke(*flags)) == []
+
+
+@pytest.mark.parametrize("flag", ["--type=paid,sent", "--where=n=1"])
+def test_a_filter_matches_a_removed_item_only_if_removals_were_asked_for(moto_table, flag):
+    table = dynapoll.get_dynamodb_resource().Table(moto_table.name)
+    for stamp, kind in [(1, "paid"), (2, "note")]:
+        moto_table.put(stamp, kind=kind, n=stamp)
+        table.delete_item(Key={"workflow_id": "wf", "timestamp": stamp})
+    flags = [*ALL, "--since", "oldest", flag]
+    [item] = printed(invoke(*flags))
+    removal = {"workflow_id": "wf", "timestamp": 1, "dynapoll_action": "remove"}
+    assert printed(invoke(*flags, "--actions", "all")) == [item, removal]
+
+
+def test_a_type_is_refused_on_a_stream_without_new_images(dynapoll_table):
+    make_table("bare", StreamSpecification={"StreamEnabled": True, "StreamViewType": "KEYS_ONLY"})
+    result = invoke(*ALL, "--table", "bare", "--type", "paid")
+    assert (result.exit_code, "--type" in result.stderr) == (3, True)
 
 
 def test_a_gap_ends_it_unless_it_is_told_to_skip(history, moto_table):
@@ -63,7 +83,7 @@ def test_an_envelope_has_every_member_and_every_digit(history):
 
 
 def test_a_terminal_shows_workflows_removals_and_a_summary(history, moto_table, on_terminal):
-    status, lines, raw = on_terminal(*ALL, "--since", "oldest", "--actions", "all")
+    status, lines, raw = on_terminal(*ALL, "--since", "oldest")
     assert (status, "\x1b[2J" in raw) == (0, False)
     assert lines[0].split()[1:] == ["wf", "workflow_error"]
     assert lines[3].split()[1].startswith("a-ver…")

@@ -179,7 +179,7 @@ def test_the_generation_is_0_without_a_backfill_and_none_for_one_workflow(moto_t
 
 @pytest.mark.parametrize(
     ("view", "keys_only"),
-    [("KEYS_ONLY", [True, True]), ("OLD_IMAGE", [True, False]), ("NEW_IMAGE", [False, True])],
+    [("KEYS_ONLY", [True, True]), ("OLD_IMAGE", [True, True]), ("NEW_IMAGE", [False, True])],
 )
 def test_an_event_says_if_it_has_only_keys(simulator, write, view, keys_only):
     simulator.turn_on(view)
@@ -246,7 +246,7 @@ def test_the_call_comes_on_a_table_that_is_never_quiet_with_no_event_in_hand(
 @pytest.mark.parametrize(
     ("settings", "filters", "words"),
     [
-        ({"actions": "insert,modify,remove"}, {}, "actions='all'"),
+        ({"actions": "insert,modify,remove"}, {}, "every action"),
         ({"on_failure": "skip"}, {}, "on_failure='skip'"),
         ({"on_gap": "skip"}, {}, "on_gap='skip'"),
         ({}, {"event_types": "note"}, "event_types"),

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from dynapoll import ConfigError, InputError, ToolCallEvent, lambda_handler
+from dynapoll import Config, ConfigError, InputError, ToolCallEvent, lambda_handler
 from tests.support.memory import stamps
 
 KEYS = ("timestamp", "workflow_id")
@@ -36,11 +36,60 @@ def test_a_batch_becomes_the_same_events():
 def test_actions_and_types_choose_what_is_delivered():
     service = {"type": "Service", "principalId": "dynamodb.amazonaws.com"}
     batch = record(1), record(2, "REMOVE"), record(3, "REMOVE", userIdentity=service)
-    assert stamps(heard(*batch)) == [1]
-    assert [e.action for e in heard(*batch, actions="all")] == ["insert", "remove", "expire"]
-    removal = heard(*batch, actions="remove")[0]
-    assert (removal.data == removal.previous, removal.data is removal.previous) == (True, False)
-    assert stamps(heard(record(1), record(2, kind="done"), event_types="done")) == [2]
+    assert [e.action for e in heard(*batch)] == ["insert", "remove", "expire"]
+    [removal] = heard(*batch, actions="remove")
+    assert (removal.data, removal.event_type) == ({"workflow_id": "wf", "timestamp": 2}, None)
+    assert removal.previous["event_type"] == "note"
+    batch = *batch, record(4, kind="done"), record(5, "REMOVE", kind="done")
+    assert stamps(heard(*batch, event_types="done, paid")) == [4]
+    assert stamps(heard(*batch, event_types="done", actions="all")) == [4, 5]
+
+
+@pytest.mark.parametrize("partial", [False, True])
+def test_event_types_without_new_images_refuse_the_whole_batch(partial):
+    bare, events = record(2), []
+    del bare["dynamodb"]["NewImage"]
+    with pytest.raises(ConfigError, match="no new image"):
+        lambda_handler(events.append, "note", partial)({"Records": [record(1), bare]})
+    assert events == []
+
+
+@pytest.mark.parametrize("actions", [None, "all"])
+def test_a_failure_on_a_removal_that_was_not_asked_for_says_so(actions, caplog):
+    batch = {"Records": [record(1, "REMOVE")]}
+    with pytest.raises(KeyError) as caught:
+        lambda_handler(lambda event: event.data["email"], actions=actions)(batch)
+    lambda_handler(lambda event: event.data["email"], partial=True, actions=actions)(batch)
+    for text in (caught.value.__notes__[0], caplog.text):
+        assert ("actions='insert,modify'" in text) == (actions is None)
+
+
+async def coroutine(event):
+    pass
+
+
+def generator(event):
+    yield
+
+
+@pytest.mark.parametrize("function", [coroutine, generator])
+def test_a_callback_whose_code_never_ran_has_failed(function):
+    batch = {"Records": [record(1)]}
+    with pytest.raises(TypeError, match=f"returned a {function.__name__}"):
+        lambda_handler(lambda event: function(event))(batch)
+    reply = lambda_handler(lambda event: function(event), "note", partial=True)(batch)
+    assert reply == {"batchItemFailures": [{"itemIdentifier": "100"}]}
+    with pytest.raises(TypeError, match="plain function"):
+        lambda_handler(function)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"retries": 3}, {"on_failure": "skip"}, {"workers": 4}, {"table_name": "orders"}]
+)
+def test_a_keyword_with_no_effect_is_refused_but_a_shared_config_is_not(setting):
+    with pytest.raises(ConfigError, match="has no effect in lambda_handler"):
+        lambda_handler(print, **setting)
+    assert stamps(heard(record(1), config=Config(**setting))) == [1]
 
 
 @pytest.mark.parametrize("partial", [False, True])
@@ -96,7 +145,7 @@ def test_an_image_that_lacks_the_keys_is_given_them():
     changed, removed = heard(*batch, actions="all")
     key = {"workflow_id": "wf", "timestamp": 7}
     assert (changed.key, changed.data, changed.previous) == ("wf:7", key | {"n": 2}, key | {"n": 1})
-    assert (removed.key, removed.data) == ("wf:7", key | {"n": 1})
+    assert (removed.key, removed.data, removed.previous) == ("wf:7", key, key | {"n": 1})
     assert (new, old) == ({"n": {"N": "2"}}, {"n": {"N": "1"}})
 
 

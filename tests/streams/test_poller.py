@@ -35,21 +35,21 @@ def read(**options):
     return list(follow_table(20, lambda: True, **options))
 
 
-def test_each_kind_of_write_has_its_members_and_only_two_come_by_default(server):
+def test_each_kind_of_write_has_its_members_and_actions_chooses_among_them(server):
     first, second = note(1, n=1), note(1, n=2, event_type="workflow_complete")
     server.put(first), server.put(second), server.remove(first)
     server.put(first), server.remove(first, expired=True)
-    events = read(since="oldest", actions="all")
+    events, key = read(since="oldest"), {"workflow_id": "wf", "timestamp": 1}
     assert [(e.action, e.data, e.previous, e.is_terminal) for e in events] == [
         ("insert", first, None, False),
         ("modify", second, first, True),
-        ("remove", second, second, True),
+        ("remove", key, second, False),
         ("insert", first, None, False),
-        ("expire", first, first, False),
+        ("expire", key, first, False),
     ]
     assert {(e.key, e.written_at, e.late) for e in events} == {("wf:1", NOON, False)}
     assert len({event.record_id for event in events}) == 5
-    assert read(since="oldest") == [events[0], events[1], events[3]]
+    assert read(since="oldest", actions="insert,modify") == [events[0], events[1], events[3]]
 
 
 @pytest.mark.parametrize(

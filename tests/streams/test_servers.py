@@ -72,7 +72,7 @@ def test_each_write_comes_with_the_item_before(table, types, key):
     assert [(e.action, e.data, e.previous) for e in events] == [
         ("insert", first, None),
         ("modify", second, first),
-        ("remove", second, second),
+        ("remove", key, second),
     ]
     assert {(e.workflow_id, e.timestamp) for e in events} == {(*key.values(), None)[:2]}
     assert len({e.record_id for e in events}) == 3

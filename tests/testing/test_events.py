@@ -71,8 +71,8 @@ def test_keys_only_gives_what_a_stream_without_new_images_gives(dynapoll_table, 
 def test_an_expiry_is_a_removal_and_the_callers_item_is_not_shared():
     item = KEYS | {"tags": ["a"]}
     event = make_event(item, "expire", previous=item)
-    event.data["tags"].append("b")
-    assert (event.action, event.previous, item["tags"]) == ("expire", item, ["a"])
+    event.previous["tags"].append("b")
+    assert (event.action, event.data, item["tags"]) == ("expire", KEYS, ["a"])
 
 
 def test_the_keys_are_named_by_arguments_or_by_settings():
@@ -96,7 +96,7 @@ def test_the_keys_are_named_by_arguments_or_by_settings():
         ((KEYS, "modify", {"n": 1}), "previous needs the key"),
         ((KEYS, "modify", KEYS | {"timestamp": 2}), "the same keys"),
         ((KEYS, "insert", KEYS), "previous is for the action 'modify'"),
-        ((KEYS, "remove", KEYS | {"n": 1}), "previous is for the action 'modify'"),
+        ((KEYS | {"n": 2}, "remove", KEYS | {"n": 1}), "previous is for the action 'modify'"),
     ],
 )
 def test_an_event_that_no_stream_could_give_is_refused(arguments, words):
