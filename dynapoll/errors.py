@@ -60,11 +60,14 @@ class ReceiverError(DynapollError):
         # A sentence for the end of the message, such as "It is skipped.", that says what became of
         # the event if polling went on without it.
         self.sequel = ""
+        # Sentences, each after a space, about the likely cause.
+        self.hint = ""
 
     def __str__(self) -> str:
         what = (
             f"{self._culprit} raised {printable(repr(self.cause), 500)} on {name_of(self.event)}."
         )
+        what += self.hint
         if self.retry_in is not None:
             return f"{what} Trying again in {self.retry_in:.3g} s."
         return f"{what} {self.sequel}".rstrip()

@@ -15,11 +15,11 @@ from typing import Any
 
 import click
 
+from dynapoll._util.interrupts import until_signalled
 from dynapoll._util.monotonic import real_monotonic
 from dynapoll._util.text import printable, quoted
 from dynapoll.cli.arguments import takes
 from dynapoll.commands import exits, flags
-from dynapoll.commands.interrupts import until_signalled
 from dynapoll.config import load_config
 from dynapoll.errors import DynapollError, FollowTimeoutError, InputError
 from dynapoll.events import id_text

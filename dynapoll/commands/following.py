@@ -76,7 +76,9 @@ class FollowRequest:
             fatal_at_first=UNREACHABLE,
         )
 
-    def run_to(self, destination: Destination[DynamoDbEvent]) -> Run[DynamoDbEvent]:
+    def run_to(
+        self, destination: Destination[DynamoDbEvent], *, has_type_filter: bool = False
+    ) -> Run[DynamoDbEvent]:
         """Assembles and returns a run that delivers to ``destination``, without starting it."""
         config = attrs.evolve(self.config, stop_on_permanent_error=True)
         source: Source[DynamoDbEvent]
@@ -85,7 +87,12 @@ class FollowRequest:
                 check_on_backfilled(config)
             check = self.partition.check_type if self.partition else lambda key_type: None
             source = TableSource(
-                config, self.since, self.backfill, check, has_on_backfilled=self.has_on_backfilled
+                config,
+                self.since,
+                self.backfill,
+                check,
+                has_on_backfilled=self.has_on_backfilled,
+                has_type_filter=lambda: has_type_filter,
             )
         else:
             since = self.since.strip() if isinstance(self.since, str) else self.since

@@ -254,6 +254,8 @@ class Ledger:
     def _fail(self, entry: Entry, failed: Failed, now: float) -> Verdict:
         entry.failures += 1
         errors = [ReceiverError(entry.event, cause, entry.failures) for cause in failed.causes]
+        for error in errors:
+            error.hint = self.policy.hint_for(entry.event)
         if entry.original is not None:
             entry.event = pickle.loads(entry.original)
         if entry.is_parked and not failed.is_fatal:

@@ -27,7 +27,6 @@ from dynapoll._util.monotonic import real_monotonic
 from dynapoll._util.text import quoted
 from dynapoll.delivery.calls import Calls
 from dynapoll.delivery.ledger import Call, Entry, Outcome
-from dynapoll.delivery.signals import wanted_types
 from dynapoll.engine.destination import Destination
 from dynapoll.engine.run import log_error
 from dynapoll.engine.source import Backfilled, E, StopReason
@@ -41,6 +40,7 @@ from dynapoll.errors import (
     ReceiverError,
     SourceError,
 )
+from dynapoll.events.filtering import TypeFilter
 
 # Work for the caller's thread. It returns the events, if any, for the loop to yield.
 _Job: TypeAlias = Callable[[], Iterable[Entry] | None]
@@ -60,7 +60,7 @@ class LoopOptions:
     # stored by then, and ends.
     until: Callable[[], object] | None = None
     # If given, events of other types count as done, and aren't yielded.
-    event_types: frozenset[str] | None = attrs.field(default=None, converter=wanted_types)
+    event_types: TypeFilter | None = None
     # Called once a *backfill* has delivered all of a table's existing items. It is given the
     # backfill's *generation*, a number that is higher for each new backfill.
     on_backfilled: Callable[[int], object] | None = None
@@ -230,7 +230,7 @@ class Loop(Destination[E], Generic[E]):
         for entry in entries:
             if self._deadline != inf:
                 self._time_left()
-            if wanted is None or entry.event.event_type in wanted:
+            if wanted is None or wanted.matches(entry.event):
                 calls.running[me] = entry.event, real_monotonic()
                 try:
                     yield entry.event

@@ -18,7 +18,7 @@ import msgspec
 
 from dynapoll._util.text import printable
 from dynapoll.dynamodb import codec
-from dynapoll.events import DynamoDbEvent, class_for
+from dynapoll.events import DynamoDbEvent, class_for, is_removal, with_only_keys
 
 # The limits on parked events, so that an outage of whatever the handler calls can't park a whole
 # table.
@@ -153,7 +153,7 @@ def _load(stored: dict[str, Any]) -> DynamoDbEvent:
     A field that is added to both functions needs a default here, since older checkpoints lack it.
     """
     partition_key, sort_key = map(codec.decode, stored["keys"])
-    return class_for(stored["event_type"])(
+    event = class_for(stored["event_type"])(
         partition_key,
         sort_key,
         stored["event_type"],
@@ -166,3 +166,4 @@ def _load(stored: dict[str, Any]) -> DynamoDbEvent:
         generation=msgspec.convert(stored["generation"], int),
         keys_only=msgspec.convert(stored["keys_only"], bool),
     )
+    return with_only_keys(event) if is_removal(event) and not event.keys_only else event

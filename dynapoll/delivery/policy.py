@@ -5,6 +5,8 @@ This module only decides, and does no I/O. ``ledger.py`` acts on the decision.
 """
 
 import enum
+from collections.abc import Callable
+from functools import partial
 from math import inf
 from typing import Self
 
@@ -13,6 +15,7 @@ import attrs
 from dynapoll.config import Config
 from dynapoll.config.parts import Pace
 from dynapoll.engine.lanes import backoff
+from dynapoll.events.filtering import removal_hint
 
 
 class Action(enum.Enum):
@@ -35,6 +38,8 @@ class Policy:
     on_failure: Action
     # The timing settings, of which ``max_backoff`` and ``jitter`` shape the waits between tries.
     pace: Pace
+    # Returns what to add to the message of a failure on an event.
+    hint_for: Callable[[object], str] = lambda event: ""
 
     @classmethod
     def of(cls, config: Config, default: Action | None) -> Self:
@@ -49,7 +54,8 @@ class Policy:
         if default is None:
             return cls(0, Action.STOP, Pace.of(config))
         retries = inf if config.retries == "forever" else float(config.retries)
-        return cls(retries, Action(config.on_failure or default), Pace.of(config))
+        hint_for = partial(removal_hint, config)
+        return cls(retries, Action(config.on_failure or default), Pace.of(config), hint_for)
 
     @property
     def needs_original(self) -> bool:

@@ -17,6 +17,7 @@ import blinker
 from dynapoll._util.calling import check_callback
 from dynapoll._util.fork import ForkSafeLock
 from dynapoll.engine.source import E
+from dynapoll.events.filtering import TypeFilter
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,23 +25,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 NOT_WANTED = object()
 
 
-def wanted_types(event_types: str | Iterable[str] | None) -> frozenset[str] | None:
-    """Returns one event type, or several, as a set. ``None``, which means all, stays ``None``."""
-    if event_types is None:
-        return None
-    return frozenset([event_types] if isinstance(event_types, str) else event_types)
-
-
 def only_of_types(
-    callback: Callable[[E], object], event_types: str | Iterable[str] | None
+    callback: Callable[[E], object], wanted: TypeFilter | None
 ) -> Callable[[E], object]:
     """Returns a callback that calls ``callback`` only for events of these types.
 
     For any other event it returns ``NOT_WANTED``. With ``None``, ``callback`` itself is returned.
     """
-    if (wanted := wanted_types(event_types)) is None:
+    if wanted is None:
         return callback
-    return lambda event: callback(event) if event.event_type in wanted else NOT_WANTED
+    return lambda event: callback(event) if wanted.matches(event) else NOT_WANTED
 
 
 def _identify(receiver: object) -> Hashable:

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import attrs
 
 from dynapoll._util.fork import ForkSafeLock, in_child
-from dynapoll.config import Config
+from dynapoll.config import Config, scopes
 from dynapoll.config.loader import resolve
 from dynapoll.config.parts import Connection
 from dynapoll.dynamodb import botocore_internals, failures
@@ -76,6 +76,7 @@ def get_dynamodb_resource(config: Config | None = None, **settings: Any) -> "Res
     Resources aren't thread-safe: from threads, use only its ``meta.client``. It makes one
     attempt for each call, since dynapoll does its own retrying.
     """
+    scopes.refuse_others("get_dynamodb_resource()", settings, scopes.CONNECTION)
     return connect(Connection.of(resolve(config, settings))).resource
 
 

@@ -36,6 +36,7 @@ from dynapoll.engine.source import E, Source, StopReason
 from dynapoll.engine.stats import Stats
 from dynapoll.engine.sync import Latch, Section
 from dynapoll.errors import DynapollError, StateError
+from dynapoll.events.filtering import TypeFilter, type_filter
 
 # The seconds to wait for a run to close, in the calls that take no timeout, such as ``dispose``.
 _DEFAULT_STOP_WAIT = 5.0
@@ -151,7 +152,7 @@ class Poller(Generic[E]):
         subscriber leaves. Raises ``TypeError`` if a callback is an ``async def`` or isn't callable,
         and ``StateError`` if the poller has been disposed.
         """
-        return self._subscribe(callback, on_error, on_stop, event_types)
+        return self._subscribe(callback, on_error, on_stop, type_filter(event_types))
 
     def stop_polling(self, timeout: float | None = 5.0) -> bool:
         """Stops polling, and waits up to ``timeout`` seconds for the run to close.
@@ -265,7 +266,7 @@ class Poller(Generic[E]):
         callback: Callable[[E], object],
         on_error: Callable[[DynapollError], object] | None,
         on_stop: Callable[[StopReason], object] | None,
-        event_types: str | Iterable[str] | None,
+        wanted: TypeFilter | None,
         topics: Iterable[Hashable] = (None,),
         *,
         may_end_alone: bool = True,
@@ -274,7 +275,7 @@ class Poller(Generic[E]):
         self._refuse_if_disposed()
         for given in (callback, *(other for other in (on_error, on_stop) if other is not None)):
             check_callback(given)
-        audience, receive, detachers = self._audience, only_of_types(callback, event_types), []
+        audience, receive, detachers = self._audience, only_of_types(callback, wanted), []
         if on_error is not None:
             detachers.append(audience.on_error.attach(lambda sender, error: on_error(error)))
         if on_stop is not None:

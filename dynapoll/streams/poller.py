@@ -24,6 +24,7 @@ from dynapoll.engine.poller import Poller, Subscription
 from dynapoll.engine.source import StopReason
 from dynapoll.errors import ConfigError, DynapollError, InputError
 from dynapoll.events import KEY_TYPES, DynamoDbEvent, Key, as_key_type
+from dynapoll.events.filtering import type_filter
 from dynapoll.streams.position import Since
 from dynapoll.streams.source import TableSource, check_on_backfilled
 
@@ -54,6 +55,8 @@ class TablePoller(Poller[DynamoDbEvent]):
         # checked.
         self._partition_type: str | None = None
         self._unchecked_ids: list[Key] = []
+        # A token for each subscription that has ``event_types``.
+        self._type_filters: set[object] = set()
 
     def subscribe(
         self,
@@ -102,9 +105,7 @@ class TablePoller(Poller[DynamoDbEvent]):
             # Disposing stops the run. Otherwise other subscribers would carry the backfill on, past
             # items that this one never had.
             return Subscription([self._stop_for_want_of_subscribers, subscription.dispose, detach])
-        if workflow_id is None:
-            return self._subscribe(callback, on_error, on_stop, event_types)
-        if (
+        if workflow_id is not None and (
             type(workflow_id) is bool
             or not isinstance(workflow_id, str | bytes | int | Decimal)
             or workflow_id in {"", b""}
@@ -115,12 +116,18 @@ class TablePoller(Poller[DynamoDbEvent]):
             )
         # The key's type may not be known yet, so subscribe to the id as each type that it could be.
         # The table has only one type of key, so at most one of these can match.
-        keys = {as_key_type(workflow_id, kind) for kind in KEY_TYPES} - {None}
-        subscription = self._subscribe(callback, on_error, on_stop, event_types, keys)
-        self._unchecked_ids.append(workflow_id)
+        keys: Iterable[Key | None] = [None]
+        if workflow_id is not None:
+            keys = {as_key_type(workflow_id, kind) for kind in KEY_TYPES} - {None}
+            self._unchecked_ids.append(workflow_id)
+        wanted = type_filter(event_types, self._config)
+        subscription = self._subscribe(callback, on_error, on_stop, wanted, keys)
         if self._partition_type is not None:
             self._check_ids(self._partition_type)
-        return subscription
+        if wanted is None:
+            return subscription
+        self._type_filters.add(token := object())
+        return Subscription([subscription.dispose, lambda: self._type_filters.discard(token)])
 
     def start_polling(
         self,
@@ -149,7 +156,12 @@ class TablePoller(Poller[DynamoDbEvent]):
         with self._starting() as start:
             config, has_on_backfilled = self._config, bool(self._audience.on_backfilled.receivers)
             source = TableSource(
-                config, since, backfill, self._check_ids, has_on_backfilled=has_on_backfilled
+                config,
+                since,
+                backfill,
+                self._check_ids,
+                has_on_backfilled=has_on_backfilled,
+                has_type_filter=lambda: bool(self._type_filters),
             )
             self._launch(start, source, config, checkpoint)
 
@@ -227,14 +239,21 @@ def follow_table(
     as a keyword: its value in ``config`` or the environment is ignored here.
     """
     scopes.refuse_others("follow_table()", settings, *scopes.WHOLE_TABLE, scopes.WATCHING)
-    options = LoopOptions(
-        timeout=timeout, until=until, event_types=event_types, on_backfilled=on_backfilled
-    )
     config = resolve(config, {"stop_on_permanent_error": True} | settings)
+    wanted = type_filter(event_types, config)
+    options = LoopOptions(
+        timeout=timeout, until=until, event_types=wanted, on_backfilled=on_backfilled
+    )
     if on_backfilled is not None:
         check_callback(on_backfilled)
         check_on_backfilled(config, is_filtered=event_types is not None)
-    source = TableSource(config, since, backfill, has_on_backfilled=on_backfilled is not None)
+    source = TableSource(
+        config,
+        since,
+        backfill,
+        has_on_backfilled=on_backfilled is not None,
+        has_type_filter=lambda: wanted is not None,
+    )
     loop = Loop[DynamoDbEvent](options)
     assemble(source, config, loop, checkpoint, clock)
     return Follower(loop)

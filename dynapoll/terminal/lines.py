@@ -12,7 +12,7 @@ from wcwidth import wcswidth
 
 from dynapoll.changes import model
 from dynapoll.config import Config
-from dynapoll.events import DynamoDbEvent, ToolCallEvent, id_text
+from dynapoll.events import REMOVALS, DynamoDbEvent, ToolCallEvent, id_text
 from dynapoll.presentation.outline import (
     FAILED_STATUSES,
     as_pairs,
@@ -52,7 +52,6 @@ ACTIONS: dict[str, Cell] = {
     "remove": ("removed", "red"),
     "expire": ("expired", "red"),
 }
-REMOVALS = {"remove", "expire"}
 
 
 class EventLines:

@@ -11,7 +11,7 @@ from dynapoll.config import Config
 from dynapoll.events import DynamoDbEvent
 from dynapoll.presentation.outline import has_error, time_in, went_wrong
 from dynapoll.terminal.console import Cell
-from dynapoll.terminal.lines import ACTIONS, REMOVALS, EventLines
+from dynapoll.terminal.lines import ACTIONS, EventLines
 from dynapoll.terminal.timeline import Timeline
 from dynapoll.terminal.times import duration
 from dynapoll.workflows.outcome import FAILED, decides, outcome_of
@@ -97,7 +97,7 @@ class TableSummary:
         was_terminal = (
             event.previous and event.previous.get(self._config.type_attribute) == event.event_type
         )
-        if event.is_terminal and event.action not in REMOVALS and not was_terminal:
+        if event.is_terminal and not was_terminal:
             self._count_ending(event)
 
     def _count_ending(self, event: DynamoDbEvent) -> None:

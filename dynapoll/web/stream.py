@@ -14,7 +14,7 @@ from typing import Any
 
 from dynapoll._util.monotonic import real_monotonic
 from dynapoll._util.text import quoted
-from dynapoll.config import Config, values
+from dynapoll.config import Config, scopes, values
 from dynapoll.config.loader import resolve
 from dynapoll.delivery.loop import Loop, LoopOptions
 from dynapoll.engine.assembly import assemble
@@ -83,6 +83,7 @@ class Stream:
         workflow_id: Key, heartbeat: float, config: Config | None, settings: dict[str, Any]
     ) -> "Stream":
         """Returns a stream for a user's settings. By default, a permanent error ends it."""
+        scopes.refuse_others("event_stream()", settings, *scopes.ONE_WORKFLOW)
         settings = {"stop_on_permanent_error": True} | settings
         return Stream(workflow_id, heartbeat, resolve(config, settings))
 

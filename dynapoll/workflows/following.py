@@ -15,6 +15,7 @@ from dynapoll.engine.assembly import assemble
 from dynapoll.engine.clock import Clock
 from dynapoll.engine.follower import Follower
 from dynapoll.events import DynamoDbEvent, Key
+from dynapoll.events.filtering import type_filter
 from dynapoll.workflows.source import WorkflowSource
 from dynapoll.workflows.start import Since
 
@@ -55,7 +56,7 @@ def follow(
     it in parts, use it in a ``with`` block.
     """
     scopes.refuse_others("follow()", settings, *scopes.ONE_WORKFLOW, scopes.WATCHING)
-    options = LoopOptions(timeout=timeout, until=until, event_types=event_types)
+    options = LoopOptions(timeout=timeout, until=until, event_types=type_filter(event_types))
     config = resolve(config, {"stop_on_permanent_error": True} | settings)
     source = WorkflowSource(config, workflow_id, since, last)
     loop = Loop[DynamoDbEvent](options)

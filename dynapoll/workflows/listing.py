@@ -14,7 +14,7 @@ from typing import Any
 import attrs
 
 from dynapoll._util.text import quoted
-from dynapoll.config import Config
+from dynapoll.config import Config, scopes
 from dynapoll.config.loader import resolve
 from dynapoll.dynamodb import codec, failures
 from dynapoll.dynamodb.codec import Wire
@@ -74,6 +74,7 @@ def list_workflows(
     """
     if state is not None and state not in STATES:
         raise InputError(f"state must be one of {', '.join(STATES)}, not {quoted(state)}.")
+    scopes.refuse_others("list_workflows()", settings, *scopes.LAYOUT)
     found = WorkflowScan(resolve(config, settings))
     return (workflow for _, workflow in found if state in {None, workflow.state})
 

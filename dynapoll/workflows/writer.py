@@ -14,7 +14,7 @@ from typing import Any
 
 from dynapoll._util.text import quoted
 from dynapoll._util.times import format_time, now_micros
-from dynapoll.config import Config, load_config, values
+from dynapoll.config import Config, load_config, scopes, values
 from dynapoll.config.loader import resolve
 from dynapoll.dynamodb import codec, failures
 from dynapoll.dynamodb.table import STREAM, ensure_stream, ensure_table
@@ -201,6 +201,8 @@ def create_table(config: Config | None = None, *, stream: bool = False, **settin
     """
     if not isinstance(stream, bool):
         raise InputError(f"stream must be True or False, not {quoted(stream)}.")
+    takes = scopes.CONNECTION, scopes.KEYS, scopes.KEY_FORMAT
+    scopes.refuse_others("create_table()", settings, *takes)
     config = resolve(config, settings)
     table = events_table(config)
     if stream and ensure_stream(table):

@@ -163,7 +163,7 @@ def test_a_table_command_takes_stream_delay_unless_a_subclass_has_its_own():
             super().handle(*args, **options)
 
     hook(Simulator())
-    flags = ["--no-follow", "--stream-delay", "600"]
+    flags = ["--no-follow", "--since=now", "--stream-delay", "600"]
     for command in ([Plain()], ["dynapoll_tail", "--all"]):
         with pytest.raises(CommandError, match="Gave up"):
             call_command(*command, *flags, timeout=0.5)

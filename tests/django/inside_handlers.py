@@ -383,10 +383,18 @@ class Swept(Mirror):
 
 def test_what_on_backfilled_writes_commits_with_the_checkpoint_and_so_happens_once():
     exact = {"since": None, "backfill": True, "actions": "all"}
-    with pytest.raises(CommandError, match="--actions all"):
-        run(Swept([]), **exact | {"actions": None})
+    with pytest.raises(CommandError, match="every action"):
+        run(Swept([]), **exact | {"actions": "insert,modify"})
     with pytest.raises(KeyError, match="on_backfilled raised"):
         run(Swept([KeyError()]), **exact)
     assert sorted(rows()) == ALL
     run(Swept([]), **exact), run(Swept([]), **exact)
     assert sorted(rows()) == [0, *ALL]
+
+
+def test_removals_come_by_default_and_a_failure_on_one_says_how_to_leave_them_out(stream):
+    stream.remove({"workflow_id": "wf-1", "timestamp": 1})
+    command = Mirror(lambda event: event.action == "insert" or event.data["email"])
+    with pytest.raises(KeyError, match="--actions insert,modify"):
+        run(command)
+    assert command.events[-1].data == {"workflow_id": "wf-1", "timestamp": 1}

@@ -32,7 +32,7 @@ from dynapoll import cli
 from dynapoll.changes import ChangesPoller, create_app, open_change_log
 from dynapoll.dynamodb.embedded import EmbeddedDynamoDB
 from dynapoll.testing import ManualClock
-from tests.released import failures, positions
+from tests.released import copies, failures, positions
 
 RELEASES = ["0.1.0", "0.2.0", "0.3.0"]
 
@@ -240,6 +240,7 @@ def _write_all(endpoint_url):
             _tell(log, STORY[5:])
     _write_table(endpoint_url, "trimmed", "trimmed-dynamodb.json")
     _write_positions(endpoint_url)
+    copies.record(Path.cwd())
 
 
 def _write_positions(endpoint_url):

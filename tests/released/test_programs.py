@@ -8,6 +8,8 @@ import pytest
 from tests.released import record
 
 KINDS = ("POSITIONAL_OR_KEYWORD", "POSITIONAL_ONLY", "KEYWORD_ONLY")
+# Defaults that were changed on purpose, each with an upgrade step in the changelog.
+CHANGED = {"KEYWORD_ONLY actions=('insert', 'modify')": "KEYWORD_ONLY actions=None"}
 
 
 def recorded(release, name):
@@ -25,7 +27,7 @@ def broken_calls(then, now):
     # A parameter may gain a default, and one taken only by name or only by place may take both.
     widened = {p.replace("POSITIONAL_OR_KEYWORD", kind) for p in now for kind in KINDS}
     widened |= {p.partition("=")[0] for p in widened}
-    yield from (f"{p} is gone or changed" for p in then if p not in widened)
+    yield from (f"{p} is gone or changed" for p in then if CHANGED.get(p, p) not in widened)
     names = {p.split()[1] for p in then}
     for p in now:
         if "=" not in p and not p.startswith("VAR") and p.split()[1] not in names:

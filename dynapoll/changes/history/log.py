@@ -22,6 +22,7 @@ from dynapoll.changes.history.stores import Store
 from dynapoll.changes.history.stores.dynamodb.store import DynamoDbLogStore
 from dynapoll.changes.history.stores.sqlite import SqliteStore
 from dynapoll.changes.model import CREATED, Change, check_change
+from dynapoll.config import scopes
 from dynapoll.config.loader import load_connection
 from dynapoll.config.settings import parse
 from dynapoll.errors import ConfigError
@@ -89,6 +90,7 @@ def open_change_log(location: str | os.PathLike[str] = "changes.db", **settings:
 
     Raises ``ConfigError`` if an argument is wrong, and ``SourceError`` if the file can't be used.
     """
+    scopes.refuse_others("open_change_log()", settings, scopes.CONNECTION)
     return ChangeLog(open_store(location, settings, create=True))
 
 

@@ -7,6 +7,7 @@ either method raises, the run ends with a ``CheckpointError``, and the call isn'
 
 from typing import Protocol, runtime_checkable
 
+from dynapoll._util.calling import call
 from dynapoll._util.text import quoted
 from dynapoll.checkpoints.journal import Write
 from dynapoll.checkpoints.run_state import RunState
@@ -53,7 +54,7 @@ class InUsersStore(Saver):
         self._store = store
 
     def _read(self) -> str | None:
-        text = self._store.load()
+        text = call(self._store.load)
         if not isinstance(text, str | bytes | None):
             raise TypeError(f"load() must return text or None, not {quoted(text)}")
         if text is not None and not text:
@@ -64,4 +65,4 @@ class InUsersStore(Saver):
         return text
 
     def _write(self, write: Write) -> None:
-        self._store.save(write.text)
+        call(self._store.save, write.text)
