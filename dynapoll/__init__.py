@@ -22,9 +22,6 @@ if TYPE_CHECKING:
     from dynapoll.checkpoints.stores.custom import CheckpointStore
     from dynapoll.config import Config, configure, load_config
     from dynapoll.dynamodb.resource import get_dynamodb_resource, reset_dynamodb_resource
-    from dynapoll.engine.poller import Subscription
-    from dynapoll.engine.source import StopReason
-    from dynapoll.engine.stats import Stats
     from dynapoll.errors import (
         CheckpointError,
         ConfigError,
@@ -35,6 +32,9 @@ if TYPE_CHECKING:
     )
     from dynapoll.events import AgentSpanEvent, DynamoDbEvent, ToolCallEvent
     from dynapoll.metrics import collector, serve_metrics
+    from dynapoll.run.source import StopReason
+    from dynapoll.run.stats import Stats
+    from dynapoll.sinks.poller import Subscription
     from dynapoll.streams.aws_lambda import lambda_handler
     from dynapoll.streams.poller import TablePoller, follow_table
     from dynapoll.web.stream import event_stream
@@ -57,9 +57,9 @@ else:
             "errors": "CheckpointError ConfigError DynapollError InputError ReceiverError "
             "SourceError",
             "checkpoints.stores.custom": "CheckpointStore",
-            "engine.poller": "Subscription",
-            "engine.stats": "Stats",
-            "engine.source": "StopReason",
+            "sinks.poller": "Subscription",
+            "run.stats": "Stats",
+            "run.source": "StopReason",
             "events": "AgentSpanEvent DynamoDbEvent ToolCallEvent",
             "metrics": "collector serve_metrics",
             "streams.aws_lambda": "lambda_handler",

@@ -5,7 +5,7 @@ workflow, a whole table and a changes feed. Each checkpoint stores its source's 
 mapping such as the table's name and the workflow's id. Each kind has one key, its ``marker``, that
 only its identities contain.
 
-Each kind is described by a ``Kind`` object (see ``engine/source.py``), which lives beside its
+Each kind is described by a ``Kind`` object (see ``run/source.py``), which lives beside its
 source. That has the marker, the words that messages use for the kind, and the functions with which
 ``dynapoll checkpoint`` shows a saved state. To add a kind, give its module a ``KIND`` and list it
 in ``_MODULES``.
@@ -15,7 +15,7 @@ import importlib
 from collections.abc import Mapping
 
 from dynapoll._util.text import quoted
-from dynapoll.engine.source import Kind
+from dynapoll.run.source import Kind
 
 # The modules that define a ``KIND``. They are imported one at a time and only when needed, because
 # their packages import this one, and so that following a workflow doesn't load the other sources.

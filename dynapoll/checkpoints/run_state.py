@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from dynapoll.checkpoints.delta import Delta, diff
-from dynapoll.delivery.parking import ParkingLot
-from dynapoll.engine.source import Source
+from dynapoll.run.parking import ParkingLot
+from dynapoll.run.source import Source
 
 PARKED = "parked"
 

@@ -17,8 +17,8 @@ from dynapoll.checkpoints import journal
 from dynapoll.checkpoints.journal import Journal, Write
 from dynapoll.checkpoints.kinds import check_identity
 from dynapoll.checkpoints.run_state import RunState
-from dynapoll.engine.checkpoint import Listener, RunCheckpoint
 from dynapoll.errors import CheckpointError, CheckpointSaveError
+from dynapoll.run.checkpoint import Listener, RunCheckpoint
 
 
 class Saver(RunCheckpoint, abc.ABC):

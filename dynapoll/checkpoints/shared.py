@@ -36,8 +36,8 @@ from dynapoll.checkpoints.journal import Write, copy_state
 from dynapoll.checkpoints.lease import Claim, Lease, LeaseVerdict
 from dynapoll.checkpoints.run_state import RunState
 from dynapoll.checkpoints.saver import Saver
-from dynapoll.engine.checkpoint import RunCheckpoint, Standing
 from dynapoll.errors import CheckpointError, CheckpointSaveError, SourceError
+from dynapoll.run.checkpoint import RunCheckpoint, Standing
 
 LEASE_LOST = "LeaseLost"
 # Retries for the last save and for the release of the lease. The waits, in seconds, add up to only

@@ -26,8 +26,8 @@ from dynapoll.checkpoints.stores.file import InFile
 from dynapoll.config import Config, values
 from dynapoll.config.loader import load_connection
 from dynapoll.config.parts import Connection
-from dynapoll.engine.checkpoint import RunCheckpoint
 from dynapoll.errors import CheckpointError, InputError
+from dynapoll.run.checkpoint import RunCheckpoint
 
 CheckpointTarget: TypeAlias = str | os.PathLike[str] | CheckpointStore | SharedTarget
 

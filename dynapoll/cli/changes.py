@@ -31,10 +31,10 @@ from dynapoll.cli.foreground import serve_until_signalled
 from dynapoll.commands import exits, flags
 from dynapoll.commands.interrupts import drain
 from dynapoll.config.values import unquoted
-from dynapoll.delivery.loop import Loop, LoopOptions
-from dynapoll.engine.assembly import assemble
-from dynapoll.engine.follower import Follower
 from dynapoll.errors import InputError
+from dynapoll.run.assembly import assemble
+from dynapoll.sinks.follower import Follower
+from dynapoll.sinks.loop import Loop, LoopOptions
 from dynapoll.terminal.console import Console
 from dynapoll.terminal.lines import change_line
 

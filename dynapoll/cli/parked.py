@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 
 from dynapoll._util.text import printable
 from dynapoll._util.times import format_time, to_micros
-from dynapoll.delivery.parking import ParkingLot
 from dynapoll.events import DynamoDbEvent, to_json
+from dynapoll.run.parking import ParkingLot
 from dynapoll.terminal.console import Cell
 
 

@@ -15,9 +15,9 @@ from dynapoll.checkpoints.kinds import kind_of
 from dynapoll.checkpoints.run_state import PARKED
 from dynapoll.checkpoints.saver import refusal
 from dynapoll.cli.places import Place, none_at
-from dynapoll.delivery.parking import ParkingLot
-from dynapoll.engine.source import Kind
 from dynapoll.errors import CheckpointError
+from dynapoll.run.parking import ParkingLot
+from dynapoll.run.source import Kind
 
 
 @attrs.frozen

@@ -15,17 +15,17 @@ from dynapoll.checkpoints.targets import CheckpointTarget
 from dynapoll.commands import exits
 from dynapoll.commands.where import Condition, Partition
 from dynapoll.config import Config
-from dynapoll.delivery.loop import LoopOptions
 from dynapoll.dynamodb.failures import UNREACHABLE
-from dynapoll.engine.assembly import assemble
-from dynapoll.engine.destination import Destination
-from dynapoll.engine.handle import RunHandle
-from dynapoll.engine.run import Run
-from dynapoll.engine.source import Source, StopReason
-from dynapoll.engine.stats import Stats
 from dynapoll.errors import DynapollError
 from dynapoll.events import DynamoDbEvent
 from dynapoll.metrics import serve_metrics
+from dynapoll.run.assembly import assemble
+from dynapoll.run.destination import Destination
+from dynapoll.run.handle import RunHandle
+from dynapoll.run.loop import Run
+from dynapoll.run.source import Source, StopReason
+from dynapoll.run.stats import Stats
+from dynapoll.sinks.loop import LoopOptions
 from dynapoll.streams.source import TableSource, check_on_backfilled
 from dynapoll.workflows.source import WorkflowSource
 

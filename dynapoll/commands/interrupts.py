@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from dynapoll._util.interrupts import until_signalled
-from dynapoll.engine.follower import Follower
-from dynapoll.engine.source import E
+from dynapoll.run.source import E
+from dynapoll.sinks.follower import Follower
 
 
 def drain(events: Follower[E], handle: Callable[[E], object]) -> int | None:

@@ -14,12 +14,12 @@ from dynapoll.commands.filters import Filters
 from dynapoll.commands.following import FollowRequest, ending_of
 from dynapoll.commands.interrupts import drain
 from dynapoll.config import Config
-from dynapoll.delivery.loop import Loop
-from dynapoll.engine.follower import Follower
-from dynapoll.engine.source import StopReason
-from dynapoll.engine.stats import Stats
 from dynapoll.errors import SourceError
 from dynapoll.events import DynamoDbEvent, class_for, is_removal, to_json
+from dynapoll.run.source import StopReason
+from dynapoll.run.stats import Stats
+from dynapoll.sinks.follower import Follower
+from dynapoll.sinks.loop import Loop
 from dynapoll.terminal.console import Console
 from dynapoll.terminal.lines import EventLines
 from dynapoll.terminal.summary import TableSummary, WorkflowSummary

@@ -32,9 +32,7 @@ WATCHING = Scope("lease stuck_after", "a poller, a loop or a command")
 LOOK_BACK = Scope("recheck_after sweep_every remembered linger", "following one workflow")
 ACTIONS = Scope("actions", "following a whole table")
 STREAM = Scope("on_gap stream_delay", "reading a whole table's stream")
-HANDLERS = Scope(
-    "retries on_failure stop_on_receiver_error", "a poller's callbacks, or a Django command"
-)
+HANDLERS = Scope("retries on_failure", "a poller's callbacks, or a Django command")
 WORKERS = Scope("workers", "a TablePoller's callbacks, or a TableCommand")
 
 LAYOUT = CONNECTION, KEYS, TYPES, KEY_FORMAT

@@ -150,9 +150,6 @@ class Config:
         default=300.0,
         metadata=_takes(values.positive_seconds, "How long one event may take before it is stuck."),
     )
-    stop_on_receiver_error: bool = attrs.field(
-        default=False, metadata=_takes(values.flag, "Stop when a receiver raises.")
-    )
     stop_on_permanent_error: bool = attrs.field(
         default=False, metadata=_takes(values.flag, "Stop on an error that needs fixing.")
     )

@@ -31,8 +31,8 @@ from dynapoll.checkpoints.shared import SharedSaver, SharedTarget, failed_save
 from dynapoll.django.connections import kept_open, reset_as_between_requests
 from dynapoll.django.hooks import Hooks
 from dynapoll.django.store import DatabaseCheckpoint
-from dynapoll.engine.checkpoint import Listener, RunCheckpoint, Standing
 from dynapoll.errors import CheckpointError, CheckpointSaveError, SourceError, name_of
+from dynapoll.run.checkpoint import Listener, RunCheckpoint, Standing
 
 # No further event joins a batch that has this many, or is this many seconds old.
 _MOST_EVENTS, _MOST_SECONDS = 100, 1.0

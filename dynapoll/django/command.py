@@ -25,17 +25,10 @@ from dynapoll.checkpoints.stores.custom import CheckpointStore
 from dynapoll.checkpoints.targets import CheckpointTarget
 from dynapoll.commands import exits, flags
 from dynapoll.commands.following import FollowRequest, ending_of
-from dynapoll.delivery.calls import Calls
-from dynapoll.delivery.handler import HandlerLoop
-from dynapoll.delivery.parking import NoRoom
-from dynapoll.delivery.policy import Action, Policy
 from dynapoll.django.batches import Batches
 from dynapoll.django.connections import OnFreshConnections, reset_as_between_requests
 from dynapoll.django.hooks import Hooks
 from dynapoll.django.store import DatabaseCheckpoint
-from dynapoll.engine.handle import RunHandle
-from dynapoll.engine.run import log_error, logger
-from dynapoll.engine.source import Backfilled
 from dynapoll.errors import (
     BackfilledError,
     ConfigError,
@@ -45,6 +38,13 @@ from dynapoll.errors import (
     ReceiverError,
 )
 from dynapoll.events import DynamoDbEvent
+from dynapoll.run.calls import Calls
+from dynapoll.run.handle import RunHandle
+from dynapoll.run.loop import log_error, logger
+from dynapoll.run.parking import NoRoom
+from dynapoll.run.source import Backfilled
+from dynapoll.sinks.handler import HandlerLoop
+from dynapoll.sinks.policy import Action, Policy
 from dynapoll.terminal.console import Console
 
 # The later flags are stored under this prefix, apart from a subclass's own options.

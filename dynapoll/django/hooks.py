@@ -12,8 +12,8 @@ from collections.abc import Callable
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from dynapoll._util.calling import call
-from dynapoll.delivery.calls import Calls
 from dynapoll.errors import DynapollError, HookError
+from dynapoll.run.calls import Calls
 
 
 class Hooks:

@@ -25,8 +25,8 @@ from dynapoll.checkpoints.lease import Claim
 from dynapoll.checkpoints.run_state import RunState
 from dynapoll.checkpoints.shared import SharedSaver, SharedStore, SharedTarget
 from dynapoll.checkpoints.targets import check_name
-from dynapoll.engine.checkpoint import RunCheckpoint
 from dynapoll.errors import CheckpointError, SourceError
+from dynapoll.run.checkpoint import RunCheckpoint
 
 _APP, _LABEL = "dynapoll.django.checkpoints", "dynapoll_checkpoints"
 _VERSION = 1

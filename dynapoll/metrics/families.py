@@ -11,9 +11,9 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from dynapoll.engine.stats import Stats
 from dynapoll.metrics.durations import Durations
 from dynapoll.metrics.watch import Watch
+from dynapoll.run.stats import Stats
 
 
 class RunCollector(Collector):

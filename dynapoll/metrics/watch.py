@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 
 from dynapoll._util.fork import ForkSafeLock
 from dynapoll._util.text import quoted
-from dynapoll.engine.follower import Follower
-from dynapoll.engine.handle import RunHandle
-from dynapoll.engine.poller import Poller
-from dynapoll.engine.run import Run
 from dynapoll.errors import InputError
+from dynapoll.run.handle import RunHandle
+from dynapoll.run.loop import Run
+from dynapoll.sinks.follower import Follower
+from dynapoll.sinks.poller import Poller
 
 Watchable: TypeAlias = Poller[Any] | Follower[Any] | RunHandle
 

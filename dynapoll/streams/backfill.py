@@ -25,8 +25,8 @@ of the table uses that number to find the rows that the backfill didn't deliver,
 
 from collections import deque
 
-from dynapoll.engine.plans import Plan
-from dynapoll.engine.source import End, Page, Rouse, StopReason, Wait
+from dynapoll.run.plans import Plan
+from dynapoll.run.source import End, Page, Rouse, StopReason, Wait
 from dynapoll.streams.context import Context
 from dynapoll.streams.position import Backfill
 from dynapoll.streams.requests import Decode, DecodedItems, ErrorReply, Pause, Scan, ScannedPage

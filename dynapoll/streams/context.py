@@ -21,9 +21,9 @@ from collections.abc import Callable
 import attrs
 
 from dynapoll._util.text import quoted
-from dynapoll.engine.plans import Plan
-from dynapoll.engine.source import Drain, End, Notice, Page, Rest, Rouse, StopReason, Wait
 from dynapoll.errors import SourceError
+from dynapoll.run.plans import Plan
+from dynapoll.run.source import Drain, End, Notice, Page, Rest, Rouse, StopReason, Wait
 from dynapoll.streams.lineage import RETENTION
 from dynapoll.streams.position import SAFE_RETENTION, TablePosition, iso_time
 from dynapoll.streams.requests import Pause, TableInfo

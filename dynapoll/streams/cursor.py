@@ -18,7 +18,7 @@ been read (``lineage.py``).
 
 Each lane is a generator, so the cursor does no I/O, starts no thread and reads no clock. A lane
 that yields a request (``requests.py``) is sent the reply. A lane can also yield a step for the
-engine (``engine/source.py``). ``Wait`` pauses the lane, ``Rouse`` wakes others, and ``Retire`` ends
+engine (``run/source.py``). ``Wait`` pauses the lane, ``Rouse`` wakes others, and ``Retire`` ends
 the lane. An empty ``Page`` saves the position, ``Fail`` reports an error and backs off, and
 ``End`` ends the run once the events already read are finished. A lane never resumes after an
 ``End`` that has an error. An ``End`` without one is cancelled if ``finish()`` is called again
@@ -32,9 +32,9 @@ import attrs
 
 from dynapoll._util.backoff import doubled
 from dynapoll._util.text import quoted
-from dynapoll.engine.plans import Plan, PlanLane
-from dynapoll.engine.source import End, Fail, Page, Retire, Rouse, StopReason, Wait
 from dynapoll.errors import CheckpointError, SourceError
+from dynapoll.run.plans import Plan, PlanLane
+from dynapoll.run.source import End, Fail, Page, Retire, Rouse, StopReason, Wait
 from dynapoll.streams.backfill import ITEMS, JOIN, SCAN, Scanner
 from dynapoll.streams.context import LISTING, Context
 from dynapoll.streams.lineage import RETENTION, Lineage

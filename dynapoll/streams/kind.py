@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dynapoll.config import load_config
-from dynapoll.engine.source import Kind
+from dynapoll.run.source import Kind
 from dynapoll.streams import rewind
 from dynapoll.streams.position import iso_time
 from dynapoll.streams.reader import Reader

@@ -13,8 +13,8 @@ from collections import deque
 from math import inf
 from typing import Any
 
-from dynapoll.engine.plans import Plan
-from dynapoll.engine.source import Fail, Rest
+from dynapoll.run.plans import Plan
+from dynapoll.run.source import Fail, Rest
 from dynapoll.streams.context import Context
 from dynapoll.streams.requests import THROTTLED, ErrorReply, Request
 
@@ -23,7 +23,7 @@ from dynapoll.streams.requests import THROTTLED, ErrorReply, Request
 _SLOW_SPACING, _SLOW_FOR = 0.25, 60.0
 # This many throttles in a row are retried without a report, after 0.25, 0.5 and 1 s. Any more are
 # reported as errors, and the engine's own backoff applies: 1 s, 2 s, 4 s and so on, up to the
-# ``max_backoff`` setting (``backoff`` in ``engine/lanes.py``).
+# ``max_backoff`` setting (``backoff`` in ``run/lanes.py``).
 _QUIET_THROTTLES = 3
 
 

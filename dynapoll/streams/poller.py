@@ -16,15 +16,15 @@ from dynapoll._util.text import quoted
 from dynapoll.checkpoints.targets import CheckpointTarget
 from dynapoll.config import Config, scopes
 from dynapoll.config.loader import resolve
-from dynapoll.delivery.loop import Loop, LoopOptions
-from dynapoll.engine.assembly import assemble
-from dynapoll.engine.clock import Clock
-from dynapoll.engine.follower import Follower
-from dynapoll.engine.poller import Poller, Subscription
-from dynapoll.engine.source import StopReason
 from dynapoll.errors import ConfigError, DynapollError, InputError
 from dynapoll.events import KEY_TYPES, DynamoDbEvent, Key, as_key_type
 from dynapoll.events.filtering import type_filter
+from dynapoll.run.assembly import assemble
+from dynapoll.run.clock import Clock
+from dynapoll.run.source import StopReason
+from dynapoll.sinks.follower import Follower
+from dynapoll.sinks.loop import Loop, LoopOptions
+from dynapoll.sinks.poller import Poller, Subscription
 from dynapoll.streams.position import Since
 from dynapoll.streams.source import TableSource, check_on_backfilled
 

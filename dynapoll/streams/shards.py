@@ -23,10 +23,10 @@ from itertools import compress
 from math import inf
 
 from dynapoll._util.text import quoted
-from dynapoll.engine.plans import Plan
-from dynapoll.engine.source import CaughtUp, Fail, Page, Wait
 from dynapoll.errors import restated
 from dynapoll.events import DynamoDbEvent
+from dynapoll.run.plans import Plan
+from dynapoll.run.source import CaughtUp, Fail, Page, Wait
 from dynapoll.streams.context import Context
 from dynapoll.streams.lineage import CONFIRM_SECONDS, CONFIRM_TIMES, RETENTION
 from dynapoll.streams.pacing import Pacer

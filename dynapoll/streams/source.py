@@ -22,10 +22,10 @@ from dynapoll._util.monotonic import real_monotonic
 from dynapoll._util.text import quoted
 from dynapoll._util.times import now_micros
 from dynapoll.config import Config, values
-from dynapoll.engine.source import DECISIONS, Backfilled, Read, SourceStep, StopReason
 from dynapoll.errors import ConfigError
 from dynapoll.events import DynamoDbEvent
-from dynapoll.plan_reads import PlanReads
+from dynapoll.run.plan_reads import PlanReads
+from dynapoll.run.source import DECISIONS, Backfilled, Read, SourceStep, StopReason
 from dynapoll.streams import snapshot
 from dynapoll.streams.context import Context
 from dynapoll.streams.cursor import TableCursor

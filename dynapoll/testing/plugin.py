@@ -16,7 +16,7 @@ import dynapoll
 
 if TYPE_CHECKING:
     from dynapoll.dynamodb.embedded import EmbeddedDynamoDB
-    from dynapoll.engine.run import Run
+    from dynapoll.run.loop import Run
     from dynapoll.testing.table import EmbeddedTable
 
 # The seconds that a poller gets to end by itself after a test. One that has just read its
@@ -70,7 +70,7 @@ def dynapoll_table(
     and that is still running a second after the test, which the fixture then stops.
     """
     from dynapoll.config import loader
-    from dynapoll.engine.run import open_runs
+    from dynapoll.run.loop import open_runs
     from dynapoll.testing.guards import catch_failed_asserts, refuse_aws
     from dynapoll.testing.table import EmbeddedTable, as_variables, make_table, variables_for
 

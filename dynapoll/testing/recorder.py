@@ -6,10 +6,10 @@ from typing import Any, Generic, Self, TypeVar
 
 from dynapoll._util.monotonic import real_monotonic
 from dynapoll._util.text import printable, quoted
-from dynapoll.engine.poller import Poller
-from dynapoll.engine.scheduler import Ending
-from dynapoll.engine.source import E
 from dynapoll.errors import DynapollError
+from dynapoll.run.scheduler import Ending
+from dynapoll.run.source import E
+from dynapoll.sinks.poller import Poller
 
 T = TypeVar("T")
 

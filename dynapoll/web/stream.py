@@ -16,14 +16,14 @@ from dynapoll._util.monotonic import real_monotonic
 from dynapoll._util.text import quoted
 from dynapoll.config import Config, scopes, values
 from dynapoll.config.loader import resolve
-from dynapoll.delivery.loop import Loop, LoopOptions
-from dynapoll.engine.assembly import assemble
-from dynapoll.engine.run import log_error
-from dynapoll.engine.source import StopReason
-from dynapoll.engine.stats import Stats
-from dynapoll.engine.sync import WAIT_SLICE
 from dynapoll.errors import DynapollError, InputError
 from dynapoll.events import DynamoDbEvent, Key, check_workflow_id
+from dynapoll.run.assembly import assemble
+from dynapoll.run.loop import log_error
+from dynapoll.run.source import StopReason
+from dynapoll.run.stats import Stats
+from dynapoll.run.sync import WAIT_SLICE
+from dynapoll.sinks.loop import Loop, LoopOptions
 from dynapoll.web.receipts import Receipt, Tally, read_receipt
 from dynapoll.workflows.source import WorkflowSource
 

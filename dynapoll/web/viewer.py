@@ -26,9 +26,9 @@ import attrs
 
 from dynapoll._util.text import printable
 from dynapoll.config import Config
-from dynapoll.engine.stats import Stats
 from dynapoll.errors import ConfigError, DynapollError, InputError, SourceError
 from dynapoll.events import DynamoDbEvent, check_workflow_id
+from dynapoll.run.stats import Stats
 from dynapoll.web import messages
 from dynapoll.web.directory import Directory
 from dynapoll.web.stream import Stream

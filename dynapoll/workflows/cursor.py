@@ -7,7 +7,7 @@ I/O and has no threads or clock: it yields queries, and is given their replies a
 ``docs/delivery.md`` describes the same algorithm for users.
 
 The work is split between two *lanes*. A lane is a sequence of steps with at most one query in
-flight, and each lane is written as a generator, called a *plan* (see ``engine/plans.py``).
+flight, and each lane is written as a generator, called a *plan* (see ``run/plans.py``).
 
 - The *poll* lane reads the items above the highest key seen so far.
 - The *look-back* lane reads only keys, at or below that one. Each range that it reads is a *check*.
@@ -48,10 +48,10 @@ import attrs
 
 from dynapoll.config import Config
 from dynapoll.config.parts import LookBack
-from dynapoll.engine.plans import Plan, PlanLane
-from dynapoll.engine.source import CaughtUp, End, Fail, Page, StopReason, Wait
 from dynapoll.errors import SourceError
 from dynapoll.events import DynamoDbEvent
+from dynapoll.run.plans import Plan, PlanLane
+from dynapoll.run.source import CaughtUp, End, Fail, Page, StopReason, Wait
 from dynapoll.workflows.disorder import count_strays, refusal
 from dynapoll.workflows.outcome import COMPLETED, decides, outcome_of
 from dynapoll.workflows.position import WorkflowPosition

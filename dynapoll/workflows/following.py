@@ -10,12 +10,12 @@ from typing import Any
 from dynapoll.checkpoints.targets import CheckpointTarget
 from dynapoll.config import Config, scopes
 from dynapoll.config.loader import resolve
-from dynapoll.delivery.loop import Loop, LoopOptions
-from dynapoll.engine.assembly import assemble
-from dynapoll.engine.clock import Clock
-from dynapoll.engine.follower import Follower
 from dynapoll.events import DynamoDbEvent, Key
 from dynapoll.events.filtering import type_filter
+from dynapoll.run.assembly import assemble
+from dynapoll.run.clock import Clock
+from dynapoll.sinks.follower import Follower
+from dynapoll.sinks.loop import Loop, LoopOptions
 from dynapoll.workflows.source import WorkflowSource
 from dynapoll.workflows.start import Since
 

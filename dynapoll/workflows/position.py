@@ -10,8 +10,8 @@ from typing import Any
 
 import attrs
 
-from dynapoll.engine.source import StopReason
 from dynapoll.events import DynamoDbEvent
+from dynapoll.run.source import StopReason
 from dynapoll.workflows.rechecks import KeyRange
 
 

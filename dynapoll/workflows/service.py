@@ -11,10 +11,10 @@ from dynapoll._util.fork import ForkSafeLock
 from dynapoll.checkpoints.targets import CheckpointTarget
 from dynapoll.config import Config, load_config, scopes
 from dynapoll.config.loader import resolve
-from dynapoll.engine.clock import Clock
-from dynapoll.engine.poller import Poller
-from dynapoll.engine.source import StopReason
 from dynapoll.events import DynamoDbEvent, Key
+from dynapoll.run.clock import Clock
+from dynapoll.run.source import StopReason
+from dynapoll.sinks.poller import Poller
 from dynapoll.workflows.source import WorkflowSource
 from dynapoll.workflows.start import Since
 

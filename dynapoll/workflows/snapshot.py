@@ -23,8 +23,8 @@ from typing import Any
 
 from dynapoll.config import Config
 from dynapoll.dynamodb import codec
-from dynapoll.engine.source import Kind, StopReason
 from dynapoll.events import Key, kind_of, make_event
+from dynapoll.run.source import Kind, StopReason
 from dynapoll.workflows.position import WorkflowPosition
 from dynapoll.workflows.rechecks import KeyRange
 from dynapoll.workflows.schema import Schema

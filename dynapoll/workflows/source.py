@@ -2,7 +2,7 @@
 
 A *workflow* is the items that share a partition key. The cursor (``cursor.py``) decides what to
 read, and the reader (``reader.py``) sends the queries. This module joins the two, and saves and
-restores the cursor's position. ``engine/source.py`` describes what the engine expects.
+restores the cursor's position. ``run/source.py`` describes what the engine expects.
 """
 
 from collections.abc import Collection, Mapping
@@ -11,9 +11,9 @@ from typing import Any, Self
 
 from dynapoll._util.text import quoted
 from dynapoll.config import Config
-from dynapoll.engine.source import DECISIONS, SourceStep, StopReason
 from dynapoll.events import DynamoDbEvent, Key, check_workflow_id, id_text
-from dynapoll.plan_reads import PlanReads
+from dynapoll.run.plan_reads import PlanReads
+from dynapoll.run.source import DECISIONS, SourceStep, StopReason
 from dynapoll.workflows import reader, snapshot
 from dynapoll.workflows.cursor import LOOK_BACK, POLL, Cursor
 from dynapoll.workflows.position import WorkflowPosition

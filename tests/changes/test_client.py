@@ -223,7 +223,7 @@ def test_a_change_that_a_failing_receiver_edited_comes_again_as_it_was_sent(
         raise ValueError
 
     log.record("task.created", "a", {"tags": ["x"]})
-    poller = make_poller(feed.url, stop_on_receiver_error=True)
+    poller = make_poller(feed.url)
     with poller.subscribe(spoil, id):
         poller.start_polling(checkpoint="position")
         assert poller.wait(10) is StopReason.RECEIVER_ERROR

@@ -21,7 +21,7 @@ from dynapoll.changes.client.native import NativeSource
 from dynapoll.changes.client.transport import HttpReply
 from dynapoll.changes.history.head import note_write
 from dynapoll.changes.model import TYPES
-from dynapoll.engine.source import CaughtUp, Notice, Page, Read, Wait
+from dynapoll.run.source import CaughtUp, Notice, Page, Read, Wait
 from tests.support.sizes import cases
 
 START = "1970-01-01T00:00:00.000000Z"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from dynapoll._util.times import parse_time
 from dynapoll.changes.board import Filter, Place
 from dynapoll.changes.client.veritas import VeritasSource
-from dynapoll.engine.source import Page, Read
+from dynapoll.run.source import Page, Read
 from tests.support.sizes import cases
 from tests.support.veritas import Veritas
 

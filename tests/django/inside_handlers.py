@@ -168,7 +168,7 @@ def test_an_event_with_a_nul_that_postgresql_refuses_can_be_parked(stream):
 
 
 def test_an_event_that_cannot_be_parked_ends_the_command_and_says_why(stream, monkeypatch):
-    monkeypatch.setattr("dynapoll.delivery.parking.MOST_EVENTS", 1)
+    monkeypatch.setattr("dynapoll.run.parking.MOST_EVENTS", 1)
     stream.put({"workflow_id": "wf-1", "timestamp": 5, "text": "newer"})
     with pytest.raises(CommandError, match=r"Can't park the event 'wf-1:5'.*limit") as caught:
         run(Mirror(failing(5)), on_failure="park", stderr=(notes := io.StringIO()))

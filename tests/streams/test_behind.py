@@ -14,7 +14,7 @@ from click.testing import CliRunner
 import dynapoll
 from dynapoll.checkpoints.shared import SharedTarget
 from dynapoll.cli import main
-from dynapoll.engine.checkpoint import RunCheckpoint, Standing
+from dynapoll.run.checkpoint import RunCheckpoint, Standing
 from tests.streams.conftest import read
 from tests.support import stream_hosts
 from tests.support.memory import Gate

@@ -10,8 +10,8 @@ import os
 import pytest
 
 import dynapoll
-from dynapoll.delivery.ledger import Call, Failed
-from dynapoll.engine.source import Backfilled
+from dynapoll.run.ledger import Call, Failed
+from dynapoll.run.source import Backfilled
 from tests.streams.test_delivery_model import Story
 from tests.support.sizes import cases
 from tests.support.stream import DAY, HOUR
@@ -99,7 +99,7 @@ class CopyStory(Story):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("COPY_STORIES", cases(8)))))
 def test_the_copy_ends_exact_and_never_loses_a_live_row(seed, monkeypatch):
-    monkeypatch.setattr("dynapoll.delivery.ledger.MOST_EVENTS", 20)
+    monkeypatch.setattr("dynapoll.run.ledger.MOST_EVENTS", 20)
     monkeypatch.setattr("dynapoll.streams.reader.real_monotonic", lambda: 0)
     monkeypatch.setattr("dynapoll.streams.reader.can_open_at_a_time", lambda table: False)
     story = CopyStory(seed)

@@ -14,8 +14,8 @@ import pytest
 import dynapoll
 from dynapoll import StopReason
 from dynapoll.checkpoints import journal
-from dynapoll.delivery.ledger import Call, Failed
-from dynapoll.engine.checkpoint import Standing
+from dynapoll.run.checkpoint import Standing
+from dynapoll.run.ledger import Call, Failed
 from tests.support.memory import MemoryStore
 from tests.support.sizes import cases
 from tests.support.stream import Simulator
@@ -152,7 +152,7 @@ class Story:
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DELIVERY_STORIES", cases(25)))))
 def test_each_write_is_handled_once_and_each_item_in_order(seed, monkeypatch):
-    monkeypatch.setattr("dynapoll.delivery.ledger.MOST_EVENTS", 20)
+    monkeypatch.setattr("dynapoll.run.ledger.MOST_EVENTS", 20)
     monkeypatch.setattr("dynapoll.streams.reader.real_monotonic", lambda: 0)
     monkeypatch.setattr("dynapoll.streams.reader.can_open_at_a_time", lambda table: False)
     story = Story(seed)

@@ -16,13 +16,13 @@ from dynapoll import SourceError
 from dynapoll.checkpoints import journal
 from dynapoll.checkpoints.shared import SharedTarget
 from dynapoll.checkpoints.stores.custom import InUsersStore
-from dynapoll.delivery.calls import Calls
-from dynapoll.delivery.ledger import Call
-from dynapoll.delivery.policy import Action
-from dynapoll.engine.assembly import assemble
-from dynapoll.engine.checkpoint import Standing
-from dynapoll.engine.destination import Destination
-from dynapoll.engine.scheduler import ReadResult
+from dynapoll.run.assembly import assemble
+from dynapoll.run.calls import Calls
+from dynapoll.run.checkpoint import Standing
+from dynapoll.run.destination import Destination
+from dynapoll.run.ledger import Call
+from dynapoll.run.scheduler import ReadResult
+from dynapoll.sinks.policy import Action
 from dynapoll.streams.source import TableSource
 
 _AT = datetime(2026, 1, 1, tzinfo=UTC)
@@ -52,7 +52,7 @@ class Driver:
 
         readers, workers = _Readers(self), _Workers(chance)
         with mock.patch.multiple(
-            "dynapoll.engine.run", Sender=readers.connect, Pool=lambda *_: workers
+            "dynapoll.run.loop", Sender=readers.connect, Pool=lambda *_: workers
         ):
             self.machine = assemble(
                 TableSource(config, **start),

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from dynapoll import Config, StopReason
-from dynapoll.engine.source import CaughtUp, End, Page, Wait
 from dynapoll.events import make_event
+from dynapoll.run.source import CaughtUp, End, Page, Wait
 from dynapoll.workflows import snapshot
 from dynapoll.workflows.cursor import LOOK_BACK, POLL, Cursor
 from dynapoll.workflows.queries import Query, QueryReply

@@ -6,7 +6,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from dynapoll.engine.source import Kind
+from dynapoll.run.source import Kind
 
 
 def _describe(state: dict[str, Any]) -> Iterator[tuple[str, object]]:

@@ -30,8 +30,8 @@ from dynapoll.changes.client.source import FeedSource
 from dynapoll.changes.client.transport import HttpReply, Transport
 from dynapoll.changes.model import TYPES, Change
 from dynapoll.changes.wsgi.params import MAX_AHEAD
-from dynapoll.engine.source import CaughtUp, Notice, Read, SourceStep, StopReason, Wait
 from dynapoll.errors import SourceError
+from dynapoll.run.source import CaughtUp, Notice, Read, SourceStep, StopReason, Wait
 
 logger = logging.getLogger("dynapoll")
 

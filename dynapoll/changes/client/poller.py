@@ -21,11 +21,11 @@ from dynapoll.changes.wsgi.params import parse_wait
 from dynapoll.checkpoints.targets import CheckpointTarget
 from dynapoll.config import Config, scopes
 from dynapoll.config.settings import parse
-from dynapoll.engine.clock import Clock
-from dynapoll.engine.poller import Poller
-from dynapoll.engine.source import StopReason
 from dynapoll.errors import ConfigError, InputError
 from dynapoll.events.since import When
+from dynapoll.run.clock import Clock
+from dynapoll.run.source import StopReason
+from dynapoll.sinks.poller import Poller
 
 DIALECTS = (NativeSource.dialect, VeritasSource.dialect)
 

@@ -1,7 +1,7 @@
 """The base class of a feed's sources, with the state that both dialects need.
 
 A *source* tells the engine what to do next: send a request, deliver some changes, or sleep.
-``engine/source.py`` describes each member that the engine uses. A *dialect* is a kind of server,
+``run/source.py`` describes each member that the engine uses. A *dialect* is a kind of server,
 and has a subclass here that knows how to ask it for changes.
 
 A source takes in each response as a whole. Its *cursor* (the time up to which it has read), its
@@ -25,7 +25,7 @@ from dynapoll._util.times import format_time, parse_time
 from dynapoll.changes.board import Filter
 from dynapoll.changes.client.transport import Transport
 from dynapoll.changes.model import Change
-from dynapoll.engine.source import CaughtUp, End, Page, Read, SourceStep, StopReason
+from dynapoll.run.source import CaughtUp, End, Page, Read, SourceStep, StopReason
 
 # Many pending changes are delivered in pages, with a save after each. Every save compares the whole
 # state with the last one, so a large board gets larger pages instead of more of them.

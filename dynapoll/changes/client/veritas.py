@@ -24,7 +24,7 @@ from dynapoll.changes.client.source import FeedSource, checked_tasks
 from dynapoll.changes.client.veritas_answer import SPRINT_ARCHIVED, VeritasAnswer, read_answer
 from dynapoll.changes.client.veritas_board import Absent, Board, advance, begin
 from dynapoll.changes.model import ARCHIVED
-from dynapoll.engine.source import Read
+from dynapoll.run.source import Read
 
 logger = logging.getLogger("dynapoll")
 

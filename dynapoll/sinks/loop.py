@@ -25,13 +25,6 @@ import attrs
 from dynapoll._util.calling import check_result
 from dynapoll._util.monotonic import real_monotonic
 from dynapoll._util.text import quoted
-from dynapoll.delivery.calls import Calls
-from dynapoll.delivery.ledger import Call, Entry, Outcome
-from dynapoll.engine.destination import Destination
-from dynapoll.engine.run import log_error
-from dynapoll.engine.source import Backfilled, E, StopReason
-from dynapoll.engine.stats import Stats
-from dynapoll.engine.sync import WAIT_SLICE
 from dynapoll.errors import (
     CheckpointError,
     DynapollError,
@@ -41,6 +34,13 @@ from dynapoll.errors import (
     SourceError,
 )
 from dynapoll.events.filtering import TypeFilter
+from dynapoll.run.calls import Calls
+from dynapoll.run.destination import Destination
+from dynapoll.run.ledger import Call, Entry, Outcome
+from dynapoll.run.loop import log_error
+from dynapoll.run.source import Backfilled, E, StopReason
+from dynapoll.run.stats import Stats
+from dynapoll.run.sync import WAIT_SLICE
 
 # Work for the caller's thread. It returns the events, if any, for the loop to yield.
 _Job: TypeAlias = Callable[[], Iterable[Entry] | None]

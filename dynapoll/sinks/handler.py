@@ -16,10 +16,10 @@ from collections.abc import Callable, Iterator
 from math import inf
 from typing import Generic
 
-from dynapoll.delivery.ledger import Call, Entry, Failed, Outcome
-from dynapoll.delivery.loop import Loop, LoopOptions
-from dynapoll.delivery.policy import Action
-from dynapoll.engine.source import Backfilled, E
+from dynapoll.run.ledger import Call, Entry, Failed, Outcome
+from dynapoll.run.source import Backfilled, E
+from dynapoll.sinks.loop import Loop, LoopOptions
+from dynapoll.sinks.policy import Action
 
 
 class HandlerLoop(Loop[E], Generic[E]):

@@ -6,9 +6,9 @@ It exposes only the few operations of a run (one stretch of polling) that are sa
 
 from typing import Any
 
-from dynapoll.engine.run import Run
-from dynapoll.engine.source import StopReason
-from dynapoll.engine.stats import Stats
+from dynapoll.run.loop import Run
+from dynapoll.run.source import StopReason
+from dynapoll.run.stats import Stats
 
 
 class RunHandle:

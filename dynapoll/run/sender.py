@@ -13,10 +13,10 @@ from datetime import UTC, datetime
 from functools import partial
 
 from dynapoll._util.text import quoted
-from dynapoll.engine.lanes import Send
-from dynapoll.engine.pool import Pool
-from dynapoll.engine.scheduler import ReadResult
 from dynapoll.errors import SourceError
+from dynapoll.run.lanes import Send
+from dynapoll.run.pool import Pool
+from dynapoll.run.scheduler import ReadResult
 
 
 class Sender:

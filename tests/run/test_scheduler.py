@@ -8,12 +8,12 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from dynapoll import Config, SourceError, StopReason
 from dynapoll.config.parts import Pace
-from dynapoll.delivery.ledger import Call, Ledger
-from dynapoll.delivery.policy import Action, Policy
-from dynapoll.engine.checkpoint import RunCheckpoint, Standing
-from dynapoll.engine.lanes import MOST_READS, Send
-from dynapoll.engine.scheduler import Do, Phase, ReadResult, Report, Scheduler, Sleep
-from dynapoll.engine.source import CaughtUp, End, Page, Read, Wait
+from dynapoll.run.checkpoint import RunCheckpoint, Standing
+from dynapoll.run.lanes import MOST_READS, Send
+from dynapoll.run.ledger import Call, Ledger
+from dynapoll.run.scheduler import Do, Phase, ReadResult, Report, Scheduler, Sleep
+from dynapoll.run.source import CaughtUp, End, Page, Read, Wait
+from dynapoll.sinks.policy import Action, Policy
 from tests.support.sizes import cases
 
 AT = datetime(2026, 1, 1, tzinfo=UTC)

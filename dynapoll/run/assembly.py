@@ -10,13 +10,13 @@ from typing import Any
 from dynapoll.checkpoints.run_state import RunState
 from dynapoll.checkpoints.targets import CheckpointTarget, checkpoint_for
 from dynapoll.config import Config
-from dynapoll.delivery.ledger import Ledger
-from dynapoll.delivery.policy import Action, Policy
-from dynapoll.engine.clock import Clock, SystemClock
-from dynapoll.engine.destination import Destination
-from dynapoll.engine.run import Run
-from dynapoll.engine.source import E, Source
 from dynapoll.errors import ConfigError
+from dynapoll.run.clock import Clock, SystemClock
+from dynapoll.run.destination import Destination
+from dynapoll.run.ledger import Ledger
+from dynapoll.run.loop import Run
+from dynapoll.run.source import E, Source
+from dynapoll.sinks.policy import Action, Policy
 
 
 def assemble(

@@ -16,8 +16,8 @@ import blinker
 
 from dynapoll._util.calling import check_callback
 from dynapoll._util.fork import ForkSafeLock
-from dynapoll.engine.source import E
 from dynapoll.events.filtering import TypeFilter
+from dynapoll.run.source import E
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Set
 from math import inf
 
 from dynapoll._util.monotonic import real_monotonic
-from dynapoll.engine.clock import Clock
+from dynapoll.run.clock import Clock
 
 # On Windows before Python 3.14, Ctrl-C can't interrupt a wait on a lock. So a wait that may be on
 # the main thread is cut into slices of this many seconds, and Ctrl-C takes effect between two.

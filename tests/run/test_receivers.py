@@ -158,9 +158,9 @@ def test_a_receiver_that_raises_harms_nobody(memory, service, fault):
     assert isinstance(recorder.errors[0].__cause__, ZeroDivisionError | SystemExit)
 
 
-def test_stop_on_receiver_error_leaves_the_checkpoint_before_the_event(memory, make_service):
+def test_a_failure_leaves_the_checkpoint_before_the_event(memory, make_service):
     memory.put(1, 2, 3)
-    store, service = MemoryStore(), make_service(stop_on_receiver_error=True)
+    store, service = MemoryStore(), make_service()
     service.subscribe(lambda event: 1 / (event.timestamp - 2))
     service.start_polling("wf", checkpoint=store)
     assert service.wait(5) is StopReason.RECEIVER_ERROR

@@ -12,7 +12,7 @@ import dynapoll
 from dynapoll import ConfigError, ReceiverError, StopReason
 from dynapoll.changes import ChangesPoller
 from dynapoll.testing import EventRecorder
-from tests.engine.test_process import python
+from tests.run.test_process import python
 from tests.support.memory import Gate, MemoryStore, stamps
 
 
@@ -188,7 +188,7 @@ def test_a_second_signal_does_not_wait_for_the_call(moto_table):
 
 
 def test_leaving_a_with_block_waits_for_a_slow_call_and_saves_it(events, monkeypatch, stack):
-    monkeypatch.setattr("dynapoll.engine.poller._DEFAULT_STOP_WAIT", 0.01)
+    monkeypatch.setattr("dynapoll.sinks.poller._DEFAULT_STOP_WAIT", 0.01)
     gate, store, logged = Gate(), MemoryStore(), []
     handler = logging.Handler("WARNING")
     handler.emit = lambda record: logged.append(record.getMessage()) or gate.open()

@@ -17,15 +17,15 @@ import attrs
 
 from dynapoll._util.calling import check_result
 from dynapoll._util.tracebacks import safe_to_print
-from dynapoll.delivery.calls import Calls
-from dynapoll.delivery.ledger import Call, Entry, Failed, Outcome
-from dynapoll.delivery.policy import Action
-from dynapoll.delivery.signals import NOT_WANTED, PollerSignal
-from dynapoll.engine.destination import Destination
-from dynapoll.engine.run import Run, log_error, logger
-from dynapoll.engine.source import Backfilled, E, StopReason
-from dynapoll.engine.sync import Section
 from dynapoll.errors import CheckpointError, DynapollError, ReceiverError, StateError
+from dynapoll.run.calls import Calls
+from dynapoll.run.destination import Destination
+from dynapoll.run.ledger import Call, Entry, Failed, Outcome
+from dynapoll.run.loop import Run, log_error, logger
+from dynapoll.run.source import Backfilled, E, StopReason
+from dynapoll.run.sync import Section
+from dynapoll.sinks.policy import Action
+from dynapoll.sinks.signals import NOT_WANTED, PollerSignal
 
 # An alias, because looking up an enum's member for each event takes measurable CPU in a backlog.
 _HANDLED = Call.HANDLED

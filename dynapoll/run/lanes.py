@@ -20,7 +20,7 @@ import attrs
 
 from dynapoll._util.backoff import doubled, jittered
 from dynapoll.config.parts import Pace
-from dynapoll.engine.source import CaughtUp, Read
+from dynapoll.run.source import CaughtUp, Read
 
 # The most reads that may be in flight or have a reply waiting to be processed. This limits both the
 # number of reader threads and the memory that replies take.

@@ -14,8 +14,8 @@ import attrs
 
 from dynapoll.config import Config
 from dynapoll.config.parts import Pace
-from dynapoll.engine.lanes import backoff
 from dynapoll.events.filtering import removal_hint
+from dynapoll.run.lanes import backoff
 
 
 class Action(enum.Enum):

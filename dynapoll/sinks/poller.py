@@ -27,16 +27,16 @@ from dynapoll._util.interrupts import until_signalled
 from dynapoll._util.monotonic import real_monotonic
 from dynapoll.checkpoints.targets import CheckpointTarget
 from dynapoll.config import Config
-from dynapoll.delivery.callbacks import Audience, Callbacks
-from dynapoll.delivery.signals import PollerSignal, only_of_types
-from dynapoll.engine.assembly import assemble
-from dynapoll.engine.clock import Clock
-from dynapoll.engine.run import Run, logger
-from dynapoll.engine.source import E, Source, StopReason
-from dynapoll.engine.stats import Stats
-from dynapoll.engine.sync import Latch, Section
 from dynapoll.errors import DynapollError, StateError
 from dynapoll.events.filtering import TypeFilter, type_filter
+from dynapoll.run.assembly import assemble
+from dynapoll.run.clock import Clock
+from dynapoll.run.loop import Run, logger
+from dynapoll.run.source import E, Source, StopReason
+from dynapoll.run.stats import Stats
+from dynapoll.run.sync import Latch, Section
+from dynapoll.sinks.callbacks import Audience, Callbacks
+from dynapoll.sinks.signals import PollerSignal, only_of_types
 
 # The seconds to wait for a run to close, in the calls that take no timeout, such as ``dispose``.
 _DEFAULT_STOP_WAIT = 5.0
@@ -327,7 +327,7 @@ class Poller(Generic[E]):
 
         Does nothing if the same source is being polled already.
         """
-        alone = checkpoint is None and not (config.on_failure or config.stop_on_receiver_error)
+        alone = checkpoint is None and not config.on_failure
         callbacks = Callbacks[E](self._audience, contains_failures=alone)
         run = assemble(source, config, callbacks, checkpoint, self._clock)
         with self._start_lock:

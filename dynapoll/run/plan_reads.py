@@ -1,18 +1,18 @@
 """Turns a plan's request to DynamoDB into a ``Read`` that the engine can carry out.
 
 A *plan* is a generator that yields requests and is sent their replies, without doing I/O itself
-(see ``engine/plans.py``). The sources for a workflow and for a whole table are both written as
+(see ``run/plans.py``). The sources for a workflow and for a whole table are both written as
 plans. This module gives them one way to pass a reply back, and to react to throttling and to
-rejected credentials. It lives outside ``engine/`` because the engine knows nothing of DynamoDB.
+rejected credentials. It lives outside ``run/`` because the engine knows nothing of DynamoDB.
 """
 
 from collections.abc import Callable
 from typing import TypeVar
 
 from dynapoll.dynamodb import failures
-from dynapoll.engine.plans import PlanLane
-from dynapoll.engine.source import Read
 from dynapoll.errors import SourceError
+from dynapoll.run.plans import PlanLane
+from dynapoll.run.source import Read
 
 T = TypeVar("T")
 

@@ -7,10 +7,10 @@ work of passing events from the polling thread to the loop is in ``delivery/loop
 from collections.abc import Iterator
 from typing import Generic, Self
 
-from dynapoll.delivery.loop import Loop
-from dynapoll.engine.run import logger
-from dynapoll.engine.source import E, StopReason
-from dynapoll.engine.stats import Stats
+from dynapoll.run.loop import logger
+from dynapoll.run.source import E, StopReason
+from dynapoll.run.stats import Stats
+from dynapoll.sinks.loop import Loop
 
 
 class Follower(Generic[E]):

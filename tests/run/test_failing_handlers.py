@@ -62,8 +62,7 @@ def test_the_waits_double_up_to_max_backoff_for_ever(start, clock):
     [
         ({}, StopReason.RECEIVER_ERROR, [1, 2, 2]),
         ({"on_failure": "stop"}, StopReason.RECEIVER_ERROR, [1, 2, 2]),
-        ({"stop_on_receiver_error": True}, StopReason.RECEIVER_ERROR, [1, 2, 2]),
-        ({"stop_on_receiver_error": True, "on_failure": " Skip "}, None, [1, 2, 2, 3]),
+        ({"on_failure": " Skip "}, None, [1, 2, 2, 3]),
     ],
 )
 def test_on_failure_follows_the_last_try(start, clock, settings, reason, calls_in_all):

@@ -30,10 +30,10 @@ from typing import Any, TypeAlias
 import attrs
 import msgspec
 
-from dynapoll.delivery.parking import NoRoom, ParkingLot
-from dynapoll.delivery.policy import Action, Policy
-from dynapoll.engine.source import Page
 from dynapoll.errors import ParkingError, ReceiverError
+from dynapoll.run.parking import NoRoom, ParkingLot
+from dynapoll.run.source import Page
+from dynapoll.sinks.policy import Action, Policy
 
 # With several workers, reading goes on until the unfinished events reach either of these limits.
 MOST_EVENTS, MOST_BYTES = 10_000, 64 * 2**20

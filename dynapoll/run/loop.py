@@ -26,19 +26,19 @@ from dynapoll._util.monotonic import real_monotonic
 from dynapoll._util.text import printable
 from dynapoll.checkpoints.run_state import RunState
 from dynapoll.config.parts import Pace
-from dynapoll.delivery.ledger import Call, Entry, Failed, Ledger, Outcome
-from dynapoll.engine.checkpoint import RunCheckpoint, Standing
-from dynapoll.engine.clock import Clock
-from dynapoll.engine.destination import Destination
-from dynapoll.engine.lanes import Send
-from dynapoll.engine.narration import Narrator
-from dynapoll.engine.pool import Pool
-from dynapoll.engine.scheduler import Do, Ending, Phase, ReadResult, Report, Scheduler, Sleep
-from dynapoll.engine.sender import Sender, unexpected
-from dynapoll.engine.source import Backfilled, E, Source, StopReason
-from dynapoll.engine.stats import Stats
-from dynapoll.engine.sync import Latch, Waker
 from dynapoll.errors import DynapollError, SourceError
+from dynapoll.run.checkpoint import RunCheckpoint, Standing
+from dynapoll.run.clock import Clock
+from dynapoll.run.destination import Destination
+from dynapoll.run.lanes import Send
+from dynapoll.run.ledger import Call, Entry, Failed, Ledger, Outcome
+from dynapoll.run.narration import Narrator
+from dynapoll.run.pool import Pool
+from dynapoll.run.scheduler import Do, Ending, Phase, ReadResult, Report, Scheduler, Sleep
+from dynapoll.run.sender import Sender, unexpected
+from dynapoll.run.source import Backfilled, E, Source, StopReason
+from dynapoll.run.stats import Stats
+from dynapoll.run.sync import Latch, Waker
 
 logger = logging.getLogger("dynapoll")
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from dynapoll._util.text import printable
 from dynapoll.checkpoints.run_state import RunState
-from dynapoll.engine.scheduler import Ending, Phase
-from dynapoll.engine.source import Source, StopReason
+from dynapoll.run.scheduler import Ending, Phase
+from dynapoll.run.source import Source, StopReason
 
 logger = logging.getLogger("dynapoll")
 

@@ -43,10 +43,11 @@ from typing import Any, Generic, TypeAlias
 import attrs
 
 from dynapoll.config.parts import Pace
-from dynapoll.delivery.ledger import Call, Entry, Failed, Ledger, Outcome, Verdict
-from dynapoll.engine.checkpoint import RunCheckpoint, Standing
-from dynapoll.engine.lanes import Lane, Lanes, Send, backoff
-from dynapoll.engine.source import (
+from dynapoll.errors import BackfilledError, CheckpointError, DynapollError, SourceError, restated
+from dynapoll.run.checkpoint import RunCheckpoint, Standing
+from dynapoll.run.lanes import Lane, Lanes, Send, backoff
+from dynapoll.run.ledger import Call, Entry, Failed, Ledger, Outcome, Verdict
+from dynapoll.run.source import (
     Backfilled,
     CaughtUp,
     Drain,
@@ -64,7 +65,6 @@ from dynapoll.engine.source import (
     StopReason,
     Wait,
 )
-from dynapoll.errors import BackfilledError, CheckpointError, DynapollError, SourceError, restated
 
 # The seconds that events may wait for a first listener before a warning is logged. It is long
 # enough for a program that starts polling and then subscribes, on a busy machine.

@@ -20,14 +20,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Generic
 
 from dynapoll._util.monotonic import real_monotonic
-from dynapoll.delivery.calls import Calls
-from dynapoll.delivery.ledger import Call, Entry, Outcome
-from dynapoll.delivery.policy import Action
-from dynapoll.engine.source import Backfilled, E
 from dynapoll.errors import DynapollError
+from dynapoll.run.calls import Calls
+from dynapoll.run.ledger import Call, Entry, Outcome
+from dynapoll.run.source import Backfilled, E
+from dynapoll.sinks.policy import Action
 
 if TYPE_CHECKING:
-    from dynapoll.engine.run import Run
+    from dynapoll.run.loop import Run
 
 
 class Destination(abc.ABC, Generic[E]):

@@ -19,7 +19,7 @@ To end its lane, a plan yields ``Retire``. It must never return: ``next_step`` w
 from collections.abc import Generator
 from typing import Any, TypeAlias, TypeVar
 
-from dynapoll.engine.source import DECISIONS
+from dynapoll.run.source import DECISIONS
 
 T = TypeVar("T")
 Plan: TypeAlias = Generator[Any, Any, T]
