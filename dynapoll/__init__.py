@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from dynapoll.metrics import collector, serve_metrics
     from dynapoll.run.source import StopReason
     from dynapoll.run.stats import Stats
-    from dynapoll.sinks.poller import Subscription
+    from dynapoll.sinks.audience import Subscription
     from dynapoll.streams.aws_lambda import lambda_handler
     from dynapoll.streams.poller import TablePoller, follow_table
     from dynapoll.web.stream import event_stream
@@ -57,7 +57,7 @@ else:
             "errors": "CheckpointError ConfigError DynapollError InputError ReceiverError "
             "SourceError",
             "checkpoints.stores.custom": "CheckpointStore",
-            "sinks.poller": "Subscription",
+            "sinks.audience": "Subscription",
             "run.stats": "Stats",
             "run.source": "StopReason",
             "events": "AgentSpanEvent DynamoDbEvent ToolCallEvent",

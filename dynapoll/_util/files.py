@@ -86,28 +86,13 @@ def append_text(path: Path, text: str) -> None:
         raise
 
 
-def parse_versioned(text: str | bytes, kind: str, version: int) -> dict[str, Any]:
-    """Returns the one JSON object in ``text``, after checking it with ``check_versioned``.
-
-    Raises a ``ValueError`` whose message completes the sentence "The file …".
-    """
-    document, _, rest = first_document(text)
-    if rest.strip():
-        raise ValueError("is damaged: there is more after its JSON")
-    return check_versioned(document, kind, version)
-
-
-def first_document(stored: str | bytes) -> tuple[Any, int, str]:
-    """Returns the JSON value that ``stored`` starts with, its length in characters, and the rest.
-
-    Raises a ``ValueError`` whose message completes the sentence "The file …".
-    """
+def parse_versioned(text: bytes, kind: str, version: int) -> dict[str, Any]:
+    """Returns the JSON object in ``text``, or raises as ``check_versioned`` does."""
     try:
-        text = stored if isinstance(stored, str) else stored.decode(json.detect_encoding(stored))
-        document, end = json.JSONDecoder().raw_decode(text := text.lstrip())
+        document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"is damaged: it isn't JSON ({error})") from error
-    return document, end, text[end:]
+    return check_versioned(document, kind, version)
 
 
 def check_versioned(document: Any, kind: str, version: int) -> dict[str, Any]:

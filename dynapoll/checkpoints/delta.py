@@ -1,6 +1,6 @@
 """Computes the difference between two JSON values, called a *delta*, and applies it.
 
-A checkpoint (a run's saved position) can be megabytes long, while one save changes little of it. So
+A checkpoint can be megabytes long, while one save changes little of it. So
 most saves append a delta instead of writing the whole state. For any JSON values,
 ``apply(old, diff(old, new))`` equals ``new``.
 
@@ -14,7 +14,6 @@ A delta is itself JSON. It is stored in checkpoints, so these three forms must s
   ``[start, stop]``, a slice of the old array, or ``{"is": [...]}``, a run of new elements.
 
 For example, the delta from ``[1, 2, 3]`` to ``[2, 3, 4]`` is ``{"parts": [[1, 3], {"is": [4]}]}``.
-Nothing here does any I/O.
 """
 
 from bisect import bisect_left
@@ -58,6 +57,15 @@ def apply(old: Any, delta: Delta) -> Any:
     for name, inner in delta["keys"].items():
         old[name] = apply(old.get(name), inner)
     return old
+
+
+def copy_state(state: dict[str, Any]) -> dict[str, Any]:
+    """Returns a copy of a state and of each dict or list directly in it.
+
+    That is deep enough, because a source may go on changing those containers, but never changes the
+    values inside them.
+    """
+    return {name: v.copy() if isinstance(v, dict | list) else v for name, v in state.items()}
 
 
 def _join(old: list[Any], parts: list[Any]) -> list[Any]:

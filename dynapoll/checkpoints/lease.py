@@ -10,7 +10,7 @@ Each process measures the term on its own monotonic clock, so their clocks needn
 counts from just before it sent its last renewal, and a standby counts from just after it saw that
 renewal. So the holder always stops trusting its lease before a standby may take it.
 
-This module does no I/O and reads no clock. ``shared.py`` makes the requests, and passes in their
+This module does no I/O and reads no clock. ``keeper.py`` makes the requests, and passes in their
 results and the time, in seconds.
 """
 
@@ -105,18 +105,11 @@ class Lease:
         """
         self.request_timeout = min(max(self.term / 3, 2 * seconds), self.term)
 
-    def failed(self, sent_at: float) -> None:
-        """Schedules another try, after the request that was sent at ``sent_at`` has failed.
-
-        The wait counts from the sending, so a request that hung is tried again at once.
-        """
+    def try_again_soon(self, sent_at: float) -> None:
+        """The wait counts from the sending, so a request that hung is tried again at once."""
         self.due = sent_at + _look_every(self.term) / 2
 
 
 def _look_every(term: float) -> float:
-    """Returns the seconds between a standby's reads of the lease.
-
-    The reads are frequent enough for a standby to take over within 2 s of a release, or within 1.5
-    terms of a crash.
-    """
+    # Often enough for a standby to take over within 2 s of a release, or 1.5 terms of a crash.
     return min(term / 5, 1.0)

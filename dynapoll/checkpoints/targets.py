@@ -1,72 +1,46 @@
-"""Turns the ``checkpoint=`` argument, called the *target*, into the object that a run saves to.
-
-A checkpoint is a run's saved position. The target can be:
-
-- ``None``, to save nothing.
-- ``"dynamodb://TABLE/NAME"``, for a checkpoint in DynamoDB that several processes can share. The
-  table is made on first use, and can't be the one that is being followed.
-- A ``SharedTarget``, such as Django's ``DatabaseCheckpoint``, which makes its own saver.
-- Any other string or path, for a file. A string that looks like some other URL is refused.
-- An object with ``load()`` and ``save(text)``.
-
-Django commands and ``dynapoll checkpoint`` read ``"db:NAME"`` as a ``DatabaseCheckpoint`` before it
-gets here. Here it is refused.
-"""
+"""Turns the ``checkpoint=`` argument, called the *target*, into a store."""
 
 import os
 import re
 from typing import TypeAlias
 
 from dynapoll._util.text import is_address, quoted
-from dynapoll.checkpoints.run_state import RunState
-from dynapoll.checkpoints.shared import SharedSaver, SharedTarget
-from dynapoll.checkpoints.stores.custom import CheckpointStore, InUsersStore
+from dynapoll.checkpoints.store import Store, StoreMaker
+from dynapoll.checkpoints.stores.custom import CheckpointStore, UsersStore
 from dynapoll.checkpoints.stores.dynamodb import DynamoDbCheckpointStore
-from dynapoll.checkpoints.stores.file import InFile
+from dynapoll.checkpoints.stores.file import FileStore
 from dynapoll.config import Config, values
 from dynapoll.config.loader import load_connection
 from dynapoll.config.parts import Connection
 from dynapoll.errors import CheckpointError, InputError
-from dynapoll.run.checkpoint import RunCheckpoint
 
-CheckpointTarget: TypeAlias = str | os.PathLike[str] | CheckpointStore | SharedTarget
+CheckpointTarget: TypeAlias = str | os.PathLike[str] | CheckpointStore | StoreMaker
 
 _LONGEST_NAME = 255
 
 
-def checkpoint_for(
-    target: CheckpointTarget | None, source: RunState, config: Config, *, of_table: bool = True
-) -> RunCheckpoint:
-    """Returns the checkpoint for one run. ``source`` is the run's state, which is to be saved.
+def store_for(target: CheckpointTarget | None, config: Config | None) -> Store | None:
+    """Returns the target's store, without reading, locking or creating anything.
 
-    Nothing is read, locked or created until the run opens the checkpoint.
-
-    ``of_table`` says whether the run reads from DynamoDB. If it does, a checkpoint in DynamoDB uses
-    the connection settings in ``config``. A run that reads a changes feed over HTTP has no such
-    settings, so they are loaded afresh, from ``configure()``, the environment and the other usual
-    places.
-
-    Raises ``InputError`` if ``target`` is none of the accepted forms, and ``CheckpointError`` if it
-    names the table that is being followed.
+    ``config`` has the table that is followed, and how to reach DynamoDB. A feed has neither, and
+    gives ``None``, so a checkpoint in DynamoDB then loads the settings afresh.
     """
     if target is None:
-        return RunCheckpoint()
-    if isinstance(target, SharedTarget):
-        return target._checkpoint(source, config.lease)
+        return None
+    if isinstance(target, StoreMaker):
+        return target._store()
     if isinstance(target, str) and (place := dynamodb_place(target)):
-        if of_table and place[0] == config.table_name.rpartition("/")[2]:
+        if config and place[0] == config.table_name.rpartition("/")[2]:
             raise CheckpointError(
                 f"The checkpoint {quoted(target)} is in the table that is being followed, where "
                 "each save would be one more write. Name a new table, and it is made."
             )
-        connection = Connection.of(config) if of_table else load_connection()
-        return SharedSaver(
-            DynamoDbCheckpointStore(connection, *place, may_create=True), source, config.lease
-        )
+        connection = Connection.of(config) if config else load_connection()
+        return DynamoDbCheckpointStore(connection, *place, may_create=True)
     if isinstance(target, str | os.PathLike) and os.fspath(target):
-        return InFile(target, source)
+        return FileStore(target)
     if isinstance(target, CheckpointStore):
-        return InUsersStore(target, source)
+        return UsersStore(target)
     raise InputError(
         "checkpoint must be a path, 'dynamodb://TABLE/NAME', or an object with load() and "
         f"save(text), not {quoted(target)}."

@@ -26,15 +26,16 @@ from dynapoll.changes.history.retention import cutoff
 from dynapoll.changes.model import DEFAULT_PATH, DEFAULT_RATE, exact_float
 from dynapoll.changes.wsgi import keys
 from dynapoll.changes.wsgi.factory import make_app
+from dynapoll.checkpoints.targets import store_for
 from dynapoll.cli.arguments import one_name, parse_fields, takes
 from dynapoll.cli.foreground import serve_until_signalled
 from dynapoll.commands import exits, flags
-from dynapoll.commands.interrupts import drain
+from dynapoll.commands.following import drain
 from dynapoll.config.values import unquoted
 from dynapoll.errors import InputError
-from dynapoll.run.assembly import assemble
-from dynapoll.sinks.follower import Follower
-from dynapoll.sinks.loop import Loop, LoopOptions
+from dynapoll.run.loop import Run
+from dynapoll.sinks.foreground import Foreground
+from dynapoll.sinks.iteration import Iteration
 from dynapoll.terminal.console import Console
 from dynapoll.terminal.lines import change_line
 
@@ -206,7 +207,7 @@ def watch(url: str, since: str | None, dialect: str, **options: Any) -> int:
     wanted = Filter(*(one_name(f"--{name}", options[name]) for name in ("status", "project")))
     feed = Feed(url, key, wanted, dialect, wait)
     config = feed_config(flags.settings_from(options) | {"stop_on_permanent_error": True})
-    loop_options = LoopOptions(
+    foreground = Foreground(
         timeout=flags.timeout_from(options),
         until=(lambda: True) if options["no_follow"] else None,
         on_error=console.backing_off,
@@ -223,9 +224,8 @@ def watch(url: str, since: str | None, dialect: str, **options: Any) -> int:
     if console.for_people and not options["no_follow"]:
         how = "" if wait else f", every {config.interval:g} s or slower"
         console.note(f"Watching {printable(feed.url)}{how}…")
-    loop = Loop[Change](loop_options)
-    assemble(feed.source(since, config), config, loop, options["checkpoint"])
-    caught = drain(Follower(loop), show)
+    run = Run(feed.source(since, config), config, store_for(options["checkpoint"], None))
+    caught = drain(Iteration(run, foreground), show)
     return exits.INTERRUPTED if caught == signal.SIGINT else exits.OK
 
 

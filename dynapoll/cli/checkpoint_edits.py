@@ -1,4 +1,4 @@
-"""The commands that change a checkpoint (a run's saved position): drop, rewind and delete.
+"""The commands that change a checkpoint: drop, rewind and delete.
 
 Each refuses a checkpoint that a running consumer holds. ``drop`` and ``rewind`` work out the new
 text, say what they will do, ask for confirmation, and write only if the checkpoint hasn't changed
@@ -14,10 +14,11 @@ import click
 from dynapoll._util.text import quoted
 from dynapoll.cli.arguments import takes
 from dynapoll.cli.parked import parked_lines
-from dynapoll.cli.places import FilePlace, Place, place_of
+from dynapoll.cli.places import Place, place_of
 from dynapoll.cli.saved import Saved, required_at
 from dynapoll.commands import flags
 from dynapoll.errors import CheckpointError, InputError
+from dynapoll.streams import saved as table
 from dynapoll.terminal.console import Console
 
 _YES = flags.Flag("yes", "Go ahead without asking.")
@@ -42,7 +43,7 @@ def drop(target: str, ids: tuple[str, ...], yes: bool, **options: Any) -> None:
     for line in parked_lines(saved.lot, sorted(unwanted, key=int)):
         console.line(line)
     kept = {number: record for number, record in parked.items() if number not in unwanted}
-    if (cancelled := saved.kind.cancel_on_backfilled(saved.state)) is not None:
+    if (cancelled := table.cancel_on_backfilled(saved.state)) is not None:
         click.echo(
             "It also cancels the call of on_backfilled, which could now remove the row of a live "
             "item. To have that call, rewind the checkpoint to a new backfill.",
@@ -65,13 +66,13 @@ def rewind(target: str, to: str, yes: bool, **options: Any) -> None:
     """Move a table's position back, so that writes are delivered again."""
     settings = flags.settings_from(options)
     saved = _read_unless_held(place := place_of(target, settings))
-    if saved.kind.rewind is None:
+    if saved.handled_through is None:
         raise CheckpointError(
-            f"The checkpoint {place.name} is of {saved.kind.name}, and only a whole table's can be "
+            f"The checkpoint {place.name} is of {saved.kind}, and only a whole table's can be "
             "rewound. To start over, use 'dynapoll checkpoint delete'."
         )
     parked = saved.lot.stored
-    state, effect = saved.kind.rewind(saved.identity, saved.state, to, len(parked), settings)
+    state, effect = table.rewound(saved.identity, saved.state, to, len(parked), settings)
     click.echo(f"This rewinds {place.name}.\n{effect}", err=True)
     _confirm_and_write(place, saved, saved.text_with(state, parked), yes)
     click.echo(f"Rewound the checkpoint {place.name}. Start its consumer again.", err=True)
@@ -87,8 +88,7 @@ def delete(target: str, yes: bool, **options: Any) -> None:
     run out.
     """
     place = place_of(target, flags.settings_from(options))
-    if isinstance(place, FilePlace):
-        place.check_is_checkpoint()  # A slip of the hand mustn't delete some other file.
+    place.check_is_checkpoint()
     with place.held():
         if (parked := _parked_in(place)) == {}:
             place.delete()

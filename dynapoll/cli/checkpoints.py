@@ -1,6 +1,6 @@
 """The command group ``dynapoll checkpoint``, and its two commands that only read.
 
-A checkpoint is a run's saved position. ``show`` and ``parked`` take no lease and keep no lock, so
+``show`` and ``parked`` take no lease and keep no lock, so
 they work while a consumer is using it. The commands that change a checkpoint are in
 ``checkpoint_edits.py``. The docstrings of the commands are their ``--help``.
 """
@@ -58,7 +58,7 @@ def show(target: str, json: bool, max_behind: str | None, **options: Any) -> int
     if limit is not None and saved and through is None:
         raise InputError(
             f"--max-behind is for a whole table, and the checkpoint {place.name} is of "
-            f"{saved.kind.name}, which doesn't record how far behind it is."
+            f"{saved.kind}, which doesn't record how far behind it is."
         )
     behind = None if through is None else max(now_micros() / 1e6 - through, 0)
     if json:
@@ -101,7 +101,7 @@ def _facts(saved: Saved | None, claim: Claim, behind: float | None) -> list[tupl
     if saved is None:
         return [("state", "nothing saved yet"), holder]
     identity = [(name, value) for name, value in saved.identity.items() if value is not None]
-    facts = [("of", saved.kind.name), *identity, *saved.facts]
+    facts = [("of", saved.kind), *identity, *saved.facts]
     if behind is not None:
         facts.append(("behind", duration(behind)))
     if count := len(saved.lot.stored):
@@ -113,7 +113,7 @@ def _json_object(saved: Saved | None, claim: Claim, behind: float | None) -> dic
     """Returns the object that ``show --json`` prints."""
     through = saved.handled_through if saved else None
     return {
-        "of": saved.kind.name if saved else None,
+        "of": saved.kind if saved else None,
         "identity": saved.identity if saved else None,
         "held_by": claim.holder,
         "behind": None if behind is None else round(behind, 1),

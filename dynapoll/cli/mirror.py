@@ -20,16 +20,17 @@ from dynapoll._util.monotonic import real_monotonic
 from dynapoll._util.text import printable, quoted
 from dynapoll.cli.arguments import takes
 from dynapoll.commands import exits, flags
+from dynapoll.commands.following import serving_metrics
 from dynapoll.config import load_config
-from dynapoll.errors import DynapollError, FollowTimeoutError, InputError
+from dynapoll.errors import FollowTimeoutError, InputError
 from dynapoll.events import id_text
-from dynapoll.metrics import serve_metrics
 from dynapoll.mirror.bookkeeping import Bookkeeping, EmptiedError
 from dynapoll.mirror.database import Database
 from dynapoll.mirror.following import Mirror
 from dynapoll.mirror.original import Original
 from dynapoll.mirror.targets import POSTGRES, database_at, sql_name
 from dynapoll.mirror.verifying import Finding, Verification
+from dynapoll.sinks.foreground import Foreground
 from dynapoll.terminal.console import Console, silence_stdout
 from dynapoll.terminal.times import duration
 
@@ -80,7 +81,7 @@ def mirror(targets: tuple[str, ...], **options: Any) -> int:
             copy, port = Mirror(config, original, database, bookkeeping), options["metrics"]
             session = _Session(copy, original, database, bookkeeping, console, timeout, began)
             try:
-                with contextlib.nullcontext() if port is None else serve_metrics(copy.poller, port):
+                with serving_metrics(copy.run, port):
                     return session.run(resync=resync, ends=ends)
             except EmptiedError as error:
                 console.note(f"{error} Starting a new backfill.")
@@ -116,10 +117,9 @@ class _Session:
 
         ``resync`` copies every item afresh. ``ends`` stops once the copy has caught up.
         """
-        self._copy.poller.on_error.connect(self._report)
         worker = threading.Thread(target=self._work_and_close, args=(resync, ends), daemon=True)
         caught = until_signalled(lambda: self._supervise(worker), self._stop)
-        error = self._error or self._copy.error
+        error = self._error
         # The caller would answer an emptying with another run, and so ignore the signal.
         if error is not None and not (caught and isinstance(error, EmptiedError)):
             raise error
@@ -140,9 +140,9 @@ class _Session:
 
     def _stop(self) -> None:
         self._is_stopped = True
-        self._copy.stop()
+        self._copy.run.abandon()
 
-    # The methods below run on the worker's thread, except ``_report``, which the poller calls.
+    # The methods below run on the worker's thread.
 
     def _work_and_close(self, resync: bool, ends: bool) -> None:
         try:
@@ -150,8 +150,6 @@ class _Session:
         except Exception as error:
             self._error = self._error or error
         finally:
-            self._copy.stop()
-            self._copy.poller.stop_polling(timeout=None)
             self._database.close()
 
     def _work(self, resync: bool, ends: bool) -> None:
@@ -164,31 +162,32 @@ class _Session:
                 threading.Event().wait(_CHECK_EVERY)
         if self._is_stopped:
             return
-        copy.start(resync=resync)
+        copy.claim(resync=resync)
         console.note(f"Copying {quoted(self._original.arn.rpartition('/')[2])} to {place}.")
+        foreground = Foreground(on_error=console.backing_off, patience=_REPORT_EVERY)
         if ends:
-            copy.poller.finish(timeout=0)
-        while not (self._is_stopped or self._wait_and_report()):
-            pass
-        if ends and not (self._is_stopped or copy.error):
-            copy.beat()
+            copy.run.finish()
+        report_at = real_monotonic() + _REPORT_EVERY
+        with contextlib.closing(foreground.turns(copy.run)) as turns:
+            for _ in turns:
+                if real_monotonic() >= report_at:
+                    self._report_progress()
+                    report_at = real_monotonic() + _REPORT_EVERY
+                foreground.patience = report_at - real_monotonic()
+        self._report_progress()
+        if (ending := copy.run.ending) and ending.error:
+            raise ending.error
+        if ends and not self._is_stopped:
             console.note("The copy is up to date.")
 
-    def _wait_and_report(self) -> bool:
-        """Waits a moment, and reports progress. Returns True once the run has ended."""
+    def _report_progress(self) -> None:
         copy = self._copy
-        if not (has_ended := copy.poller.wait(_REPORT_EVERY) is not None):
-            copy.beat()
-        if (count := copy.poller.stats.backfilled) is not None:
+        copy.beat()
+        if (count := copy.run.stats.backfilled) is not None:
             self._console.progress(_progress("Backfilling", count, self._original))
         if self._backfills_told < copy.backfills:
             self._backfills_told = copy.backfills
             self._console.note("The backfill has finished, so the copy has every item.")
-        return has_ended
-
-    def _report(self, sender: object, error: DynapollError) -> None:
-        if self._copy.poller.is_polling():  # An error that ends the run is printed as it exits.
-            self._console.backing_off(error)
 
 
 def _verify(

@@ -1,35 +1,36 @@
-"""Reads a checkpoint (a run's saved position) for the commands that show and change it.
-
-The commands have no run to restore, and don't know beforehand whether the checkpoint is of a
-workflow, a table or a feed. So this module parses the text, finds that out, and has that kind of
-source describe the state.
-"""
+"""Reads a checkpoint of any kind, for the commands that show and change it."""
 
 from typing import Any
 
 import attrs
 
 from dynapoll._util.text import quoted
-from dynapoll.checkpoints import journal
-from dynapoll.checkpoints.kinds import kind_of
-from dynapoll.checkpoints.run_state import PARKED
-from dynapoll.checkpoints.saver import refusal
-from dynapoll.cli.places import Place, none_at
+from dynapoll.changes.client import source as feed
+from dynapoll.checkpoints import journal, kinds
+from dynapoll.checkpoints.checkpoint import refusal
+from dynapoll.cli.places import Place
 from dynapoll.errors import CheckpointError
 from dynapoll.run.parking import ParkingLot
-from dynapoll.run.source import Kind
+from dynapoll.run.state import PARKED
+from dynapoll.streams import saved as table
+from dynapoll.workflows import snapshot as workflow
+
+_DESCRIBE = {
+    kinds.WORKFLOW: workflow.describe,
+    kinds.TABLE: table.describe,
+    kinds.FEED: feed.describe,
+}
 
 
 @attrs.frozen
 class Saved:
     """The contents of a checkpoint. Two are equal if their states and parked events are."""
 
-    kind: Kind
-    # Which workflow, table or feed it belongs to.
+    # Such as "one workflow".
+    kind: str
     identity: dict[str, Any]
     # The source's own state, without the parked events.
     state: dict[str, Any]
-    # The parked events: those that were set aside because their handler failed.
     lot: ParkingLot = attrs.field(eq=lambda lot: lot.stored)
     # The state in words, as labels and values for ``show`` to print.
     facts: list[tuple[str, object]]
@@ -37,10 +38,7 @@ class Saved:
     handled_through: float | None
 
     def text_with(self, state: dict[str, Any], parked: dict[str, Any]) -> str:
-        """Returns the text of a checkpoint of the same source, with this state and these events.
-
-        The text has the lowest format version that can hold them.
-        """
+        """Returns the text of a checkpoint of the same source, with this state and events."""
         return journal.whole(self.identity, state | ({PARKED: parked} if parked else {})).text
 
 
@@ -51,19 +49,20 @@ def saved_at(place: Place) -> Saved | None:
     """
     if (stored := place.read()) is None:
         if place.look().holder is None:
-            raise none_at(place.name)
+            raise place.missing()
         return None
     try:
         contents = journal.parse(stored)
     except ValueError as error:
         raise refusal(place.name, str(error)) from error
-    if (kind := kind_of(contents.of)) is None:
+    if (kind := kinds.marker_of(contents.of)) is None:
         raise refusal(place.name, "is of something unknown")
     try:
         state, lot = contents.state, ParkingLot()
         lot.restore(state.pop(PARKED, {}))
-        through = kind.handled_through(state) if kind.handled_through else None
-        return Saved(kind, contents.of, state, lot, list(kind.describe(state)), through)
+        through = table.handled_through(state) if kind == kinds.TABLE else None
+        facts = list(_DESCRIBE[kind](state))
+        return Saved(kinds.NAMES[kind], contents.of, state, lot, facts, through)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise refusal(place.name, f"is damaged: {quoted(error)}") from error
 

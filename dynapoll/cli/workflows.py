@@ -81,7 +81,7 @@ def emit(workflow: str, event_type: str, fields: tuple[str, ...], **options: Any
 
 @click.command()
 @click.argument("workflow", required=False)
-@takes(*flags.FOR_TAIL, *flags.LATER_FOR_TAIL)
+@takes(*flags.FOR_TAIL)
 def tail(workflow: str | None, **options: Any) -> int:
     """Follow a workflow until it ends or, with --all, the whole table.
 

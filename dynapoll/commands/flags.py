@@ -3,10 +3,6 @@
 The ``dynapoll`` command uses click, and the Django commands use argparse. Both build their options
 from the lists here, and pass the parsed values back as ``options``, a mapping by flag name. A flag
 that is a setting takes its help from that setting.
-
-Users subclass the Django commands and add flags of their own, which a new flag of ours could clash
-with. So new flags go in the ``LATER`` lists. Django commands add those last, and leave out any
-whose name the subclass has taken.
 """
 
 import re
@@ -76,21 +72,16 @@ _FOLLOWING = [
 _WORKFLOW_ONLY = [*_settings(["sort_key_prefix"]), *_LOOK_BACK]
 _TABLE_ONLY = [
     Flag("backfill", "Start with every stored item of the table."),
-    *_settings(["actions", "on_gap"]),
+    *_settings(["actions", "on_gap", "stream_delay"]),
 ]
-# In the Django commands, each of these gives way to a subclass's own flag of the same name.
 LEASE = _settings(["lease"])
 _METRICS = Flag(
     "metrics",
     "Serve /metrics and /healthz on this port. The default host is loopback.",
     "[HOST:]PORT",
 )
-_LATER = [*LEASE, *_settings(["stuck_after"]), _METRICS]
-_LATER_TABLE_ONLY = _settings(["stream_delay"])
+_WATCHING = [*LEASE, *_settings(["stuck_after"]), _METRICS]
 _FOR_HANDLERS = _settings(["retries", "on_failure"])
-LATER_FOR_A_WORKFLOW = [*_LATER, *_FOR_HANDLERS, *_KEY_FORMAT]
-LATER_FOR_A_TABLE = [*_LATER, *_FOR_HANDLERS, *_LATER_TABLE_ONLY, *_settings(["workers"])]
-LATER_FOR_TAIL = [*_LATER, *_LATER_TABLE_ONLY]
 _SINCE_TIME = "'now', 'oldest', an age such as 5m, or an ISO 8601 time."
 _SINCE_KEY = f"Start after this sort key or, where keys tell the time, from {_SINCE_TIME}"
 _ENVELOPE = Flag(
@@ -99,12 +90,21 @@ _ENVELOPE = Flag(
 _LAST = Flag("last", "Start with the workflow's last N events.", "N")
 JSON = Flag("json", "Print one JSON object a line, even on a terminal.")
 
-# Users subclass the commands that take these lists, so a new flag goes in a LATER list.
-FOR_A_WORKFLOW = [Flag("since", _SINCE_KEY, "KEY"), *_FOLLOWING, *_LOOK_BACK]
+FOR_A_WORKFLOW = [
+    Flag("since", _SINCE_KEY, "KEY"),
+    *_FOLLOWING,
+    *_KEY_FORMAT,
+    *_LOOK_BACK,
+    *_WATCHING,
+    *_FOR_HANDLERS,
+]
 FOR_A_TABLE = [
     Flag("since", f"Start from {_SINCE_TIME}", "TIME"),
     *_TABLE_ONLY,
     *(flag for flag in _FOLLOWING if flag not in _WORKFLOW_ONLY),
+    *_WATCHING,
+    *_FOR_HANDLERS,
+    *_settings(["workers"]),
 ]
 FOR_TAIL = [
     JSON,
@@ -121,13 +121,14 @@ FOR_TAIL = [
     _LAST,
     Flag(
         "all",
-        "Follow the table's stream, or one partition key in it. The next four flags need this.",
+        "Follow the table's stream, or one partition key in it. The next five flags need this.",
     ),
     *_TABLE_ONLY,
     _ENVELOPE,
     *_FOLLOWING,
     *_KEY_FORMAT,
     *_LOOK_BACK,
+    *_WATCHING,
 ]
 FOR_MIRROR = [
     Flag("into", "The SQL table's name. The default is made from the DynamoDB table's.", "NAME"),
@@ -181,7 +182,7 @@ def tail_request_from(workflow_id: str | None, options: Mapping[str, Any]) -> Fo
             partition, workflow_id = Partition.parse(workflow_id), None
         unfit, cure = [*_WORKFLOW_ONLY, _LAST], "is for one workflow. Leave it out with --all."
     else:
-        unfit = [*_TABLE_ONLY, *_LATER_TABLE_ONLY, _ENVELOPE]
+        unfit = [*_TABLE_ONLY, _ENVELOPE]
         cure = "is for the whole table. Leave it out, or add --all."
     for flag in unfit:
         if options[flag.name] is not None and options[flag.name] is not False:

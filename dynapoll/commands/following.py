@@ -1,17 +1,18 @@
 """Turns what a command was asked to follow into a run, and the run's end into an exit status.
 
-A run is one spell of polling, from its start until it ends or is stopped. ``tail``, ``demo`` and
-the Django commands all start theirs here, so they behave alike: a permanent error ends the run, and
-so does an endpoint that can't be reached before the first successful read.
+``tail``, ``demo`` and the Django commands all make their runs here, so they behave alike: a
+permanent error ends the run, and so does an endpoint that can't be reached at first.
 """
 
 import signal
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import attrs
 
-from dynapoll.checkpoints.targets import CheckpointTarget
+from dynapoll._util.interrupts import until_signalled
+from dynapoll.checkpoints.targets import CheckpointTarget, store_for
 from dynapoll.commands import exits
 from dynapoll.commands.where import Condition, Partition
 from dynapoll.config import Config
@@ -19,24 +20,19 @@ from dynapoll.dynamodb.failures import UNREACHABLE
 from dynapoll.errors import DynapollError
 from dynapoll.events import DynamoDbEvent
 from dynapoll.metrics import serve_metrics
-from dynapoll.run.assembly import assemble
-from dynapoll.run.destination import Destination
-from dynapoll.run.handle import RunHandle
 from dynapoll.run.loop import Run
-from dynapoll.run.source import Source, StopReason
-from dynapoll.run.stats import Stats
-from dynapoll.sinks.loop import LoopOptions
+from dynapoll.run.source import E, Source, StopReason
+from dynapoll.sinks.follower import Follower
+from dynapoll.sinks.foreground import Foreground
+from dynapoll.sinks.handle import RunHandle
+from dynapoll.sinks.iteration import Iteration
 from dynapoll.streams.source import TableSource, check_on_backfilled
 from dynapoll.workflows.source import WorkflowSource
 
 
 @attrs.frozen(kw_only=True)
 class FollowRequest:
-    """What a command was asked to follow, where to start, and when to stop.
-
-    Most fields are the flags of the same name. ``until`` is how ``--no-follow`` ends the run, and
-    ``has_on_backfilled`` says that the command has a hook for the end of a backfill.
-    """
+    """What a command was asked to follow. Most fields are the flags of the same name."""
 
     # None for the whole table.
     workflow_id: str | None
@@ -46,40 +42,30 @@ class FollowRequest:
     backfill: bool = False
     has_on_backfilled: bool = False
     timeout: float | None = None
+    # This is how ``--no-follow`` ends the run.
     until: Callable[[], object] | None = None
     checkpoint: CheckpointTarget | None = None
-    # The address at which to serve metrics, if any.
     metrics: str | int | None = None
-    # For ``tail``: what an event needs to be printed, and whether printing none is an error.
     partition: Partition | None = None
     where: tuple[Condition, ...] = ()
     require_events: bool = False
 
     @property
     def name(self) -> str:
-        """Returns the workflow's id or the table's name, for messages."""
         return self.config.table_name if self.workflow_id is None else self.workflow_id
 
-    def loop_options(
-        self,
-        on_error: Callable[[DynapollError], None],
-        on_note: Callable[[str], None],
-        on_quiet: Callable[[Stats], None] | None = None,
-    ) -> LoopOptions:
-        """Returns the options for the loop that delivers events, with these callbacks."""
-        return LoopOptions(
+    def foreground(
+        self, on_error: Callable[[DynapollError], None], on_note: Callable[[str], None]
+    ) -> Foreground:
+        return Foreground(
             timeout=self.timeout,
             until=self.until,
             on_error=on_error,
             on_note=on_note,
-            on_quiet=on_quiet,
             fatal_at_first=UNREACHABLE,
         )
 
-    def run_to(
-        self, destination: Destination[DynamoDbEvent], *, has_type_filter: bool = False
-    ) -> Run[DynamoDbEvent]:
-        """Assembles and returns a run that delivers to ``destination``, without starting it."""
+    def make_run(self, *, has_type_filter: bool = False) -> Run[DynamoDbEvent]:
         config = attrs.evolve(self.config, stop_on_permanent_error=True)
         source: Source[DynamoDbEvent]
         if self.workflow_id is None:
@@ -97,21 +83,26 @@ class FollowRequest:
         else:
             since = self.since.strip() if isinstance(self.since, str) else self.since
             source = WorkflowSource(config, self.workflow_id, since, self.last)
-        return assemble(source, config, destination, self.checkpoint)
+        return Run(source, config, store_for(self.checkpoint, config))
 
-    def serving_metrics(self, run: Run[DynamoDbEvent]) -> AbstractContextManager[object]:
-        """Returns a context in which the run's metrics are served, if ``--metrics`` was given."""
-        if self.metrics is None:
-            return nullcontext()
-        return serve_metrics(RunHandle(run), self.metrics)
+
+def serving_metrics(run: Run[Any], address: str | int | None) -> AbstractContextManager[object]:
+    return nullcontext() if address is None else serve_metrics(RunHandle(run), address)
+
+
+def drain(sink: Iteration[E], handle: Callable[[E], object]) -> int | None:
+    """Calls ``handle`` for each event, and returns the number of any signal that stopped that."""
+
+    def work() -> None:
+        with Follower(sink) as events:
+            for event in events:
+                handle(event)
+
+    return until_signalled(work, sink.run.stop)
 
 
 def ending_of(run: Run[DynamoDbEvent], caught: int | None) -> tuple[StopReason | None, int]:
-    """Returns why a run ended, and the exit status for that.
-
-    ``caught`` is the number of the signal that stopped the command, if one did. The reason is then
-    ``None``.
-    """
+    """Returns why a run ended, or ``None`` if it was the signal ``caught``, and the exit status."""
     if caught is not None:
         return None, exits.INTERRUPTED if caught == signal.SIGINT else exits.TERMINATED
     reason = None if run.ending is None else run.ending.reason

@@ -11,15 +11,13 @@ import attrs
 from dynapoll._util.text import printable, quoted
 from dynapoll.commands import exits
 from dynapoll.commands.filters import Filters
-from dynapoll.commands.following import FollowRequest, ending_of
-from dynapoll.commands.interrupts import drain
+from dynapoll.commands.following import FollowRequest, drain, ending_of, serving_metrics
 from dynapoll.config import Config
 from dynapoll.errors import SourceError
 from dynapoll.events import DynamoDbEvent, class_for, is_removal, to_json
 from dynapoll.run.source import StopReason
 from dynapoll.run.stats import Stats
-from dynapoll.sinks.follower import Follower
-from dynapoll.sinks.loop import Loop
+from dynapoll.sinks.iteration import Iteration
 from dynapoll.terminal.console import Console
 from dynapoll.terminal.lines import EventLines
 from dynapoll.terminal.summary import TableSummary, WorkflowSummary
@@ -43,12 +41,12 @@ def show(
     """
     filters = Filters(request, types)
     view = _View(request, console, filters, envelope)
-    loop = Loop[DynamoDbEvent](
-        request.loop_options(console.backing_off, console.note, view.waiting)
-    )
-    run = request.run_to(loop, has_type_filter=filters.types is not None)
-    with request.serving_metrics(run):
-        reason, status = ending_of(run, drain(Follower(loop), view.add))
+    foreground = request.foreground(console.backing_off, console.note)
+    foreground.on_quiet = view.waiting
+    run = request.make_run(has_type_filter=filters.types is not None)
+    sink = Iteration(run, foreground)
+    with serving_metrics(run, request.metrics):
+        reason, status = ending_of(run, drain(sink, view.add))
     if view.for_people:
         view.summarise(reason)
     if status == exits.OK and not view.has_printed:

@@ -1,15 +1,12 @@
 """Base classes for management commands that follow a workflow or a whole table.
 
-Users subclass ``PollingCommand`` (one workflow) or ``TableCommand`` (the whole table), and write
-``handle_event``. This module gives them the flags of ``dynapoll tail``, chooses their checkpoint
-(the saved position), stops them cleanly on a signal, and turns their end into an exit status.
-
-With a ``DatabaseCheckpoint``, the handler runs inside the transactions of ``batches.py``. With any
-other checkpoint, or with ``atomic=False``, each event is handled by itself in no transaction.
+They take the flags of ``dynapoll tail``, choose a checkpoint and a sink, stop cleanly on a signal,
+and turn the run's end into an exit status.
 """
 
+import contextlib
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,14 +18,12 @@ from dynapoll._util.calling import call
 from dynapoll._util.interrupts import until_signalled
 from dynapoll._util.text import printable, quoted
 from dynapoll._util.tracebacks import safe_to_print
-from dynapoll.checkpoints.stores.custom import CheckpointStore
 from dynapoll.checkpoints.targets import CheckpointTarget
 from dynapoll.commands import exits, flags
-from dynapoll.commands.following import FollowRequest, ending_of
-from dynapoll.django.batches import Batches
-from dynapoll.django.connections import OnFreshConnections, reset_as_between_requests
-from dynapoll.django.hooks import Hooks
+from dynapoll.commands.following import FollowRequest, ending_of, serving_metrics
+from dynapoll.django.handling import Handling
 from dynapoll.django.store import DatabaseCheckpoint
+from dynapoll.django.transactions import Transactions
 from dynapoll.errors import (
     BackfilledError,
     ConfigError,
@@ -38,17 +33,13 @@ from dynapoll.errors import (
     ReceiverError,
 )
 from dynapoll.events import DynamoDbEvent
-from dynapoll.run.calls import Calls
-from dynapoll.run.handle import RunHandle
-from dynapoll.run.loop import log_error, logger
+from dynapoll.run.loop import Run
+from dynapoll.run.narration import log_error, logger
 from dynapoll.run.parking import NoRoom
-from dynapoll.run.source import Backfilled
-from dynapoll.sinks.handler import HandlerLoop
-from dynapoll.sinks.policy import Action, Policy
+from dynapoll.sinks.handle import RunHandle
+from dynapoll.sinks.workers import with_workers
 from dynapoll.terminal.console import Console
 
-# The later flags are stored under this prefix, apart from a subclass's own options.
-_LATER_PREFIX = "dynapoll_"
 # What is added to the message of a failure that ends the command.
 _AFTER_A_HANDLER = (
     "The command stops at this event. To have it go on, see the settings 'retries' and "
@@ -66,9 +57,6 @@ class FollowingCommand(BaseCommand):
     """
 
     _flags: Sequence[flags.Flag]
-    # Flags that a user's subclass may already have for a purpose of its own, because not every
-    # release of dynapoll has them. Each is added only if its name is still free.
-    _later_flags: Sequence[flags.Flag]
 
     def add_arguments(self, parser: CommandParser) -> None:
         """Adds dynapoll's flags. If you override this, call ``super().add_arguments(parser)``."""
@@ -78,25 +66,9 @@ class FollowingCommand(BaseCommand):
             about = flag.help + (" Or db:NAME." if flag.name == "checkpoint" else "")
             parser.add_argument(*flag.spellings, dest=flag.name, action=action, help=about, **shape)
 
-    def create_parser(self, prog_name: str, subcommand: str, **kwargs: Any) -> CommandParser:
-        """Returns the parser, with each of the later flags that the subclass hasn't claimed."""
-        parser = super().create_parser(prog_name, subcommand, **kwargs)
-        # These are added after add_arguments(), so that a subclass's own options are known.
-        taken = {name for a in parser._actions for name in (a.dest, *a.option_strings)}
-        for flag in self._later_flags:
-            if not {flag.name, *flag.spellings} & {*taken, *self.stealth_options}:
-                dest = _LATER_PREFIX + flag.name
-                parser.add_argument(
-                    *flag.spellings, dest=dest, metavar=flag.metavar, help=flag.help
-                )
-        # A subclass's own create_parser may add options after this. Let those replace ours.
-        parser._optionals.conflict_handler = "resolve"
-        return parser
-
     def handle(self, *args: Any, **options: Any) -> None:
         """Follows until the end. Raises ``CommandError`` for any exit status other than 0."""
         ours = {flag.name: options.get(flag.name) for flag in self._flags}
-        ours |= {flag.name: options.get(_LATER_PREFIX + flag.name) for flag in self._later_flags}
         console = Console(
             self.stdout,
             self.stderr,
@@ -117,7 +89,6 @@ class FollowingCommand(BaseCommand):
             raise CommandError("Interrupted.", returncode=status)
 
     def _request_for(self, workflow_id: str | None, options: dict[str, Any]) -> FollowRequest:
-        """Returns what the command line asks to follow, and with which settings."""
         return flags.request_from(workflow_id, options)
 
     def _follow(self, request: FollowRequest, console: Console, options: dict[str, Any]) -> int:
@@ -147,17 +118,9 @@ class _HandlingCommand(FollowingCommand):
     def _checkpoint_for(self, request: FollowRequest) -> CheckpointTarget | None:
         raise NotImplementedError
 
-    def _dispatch(self, subject: DynamoDbEvent | Backfilled) -> None:
-        if not isinstance(subject, Backfilled):
-            call(self.handle_event, subject)
-        elif isinstance(self, TableCommand):
-            call(self.on_backfilled, subject.generation)
-
-    def _handle_alone(self, subject: DynamoDbEvent | Backfilled) -> bool:
-        """Handles an event that is in no batch. It is the counterpart of ``Batches.handle``."""
-        reset_as_between_requests()
-        self._dispatch(subject)
-        return True
+    def _tell_of_backfill(self, generation: int) -> None:
+        assert isinstance(self, TableCommand)
+        call(self.on_backfilled, generation)
 
     def _follow(self, request: FollowRequest, console: Console, options: dict[str, Any]) -> int:
         flag = options["checkpoint"]
@@ -169,28 +132,20 @@ class _HandlingCommand(FollowingCommand):
                 f"{quoted(checkpoint)}. For a default that the flag can override, set the class "
                 "attribute default_checkpoint instead."
             )
-        report, batches, calls = partial(_report, console), None, Calls()
-        if isinstance(checkpoint, DatabaseCheckpoint) and checkpoint.atomic:
+        is_atomic = isinstance(checkpoint, DatabaseCheckpoint) and checkpoint.atomic
+        if is_atomic:
             _refuse_workers(request)
-            stops = Policy.of(request.config, Action.STOP).on_failure is Action.STOP
-            hooks = Hooks(report, calls, stops=stops)
-            checkpoint = batches = Batches(checkpoint, self._dispatch, hooks)
-        elif isinstance(checkpoint, CheckpointStore):
-            checkpoint = OnFreshConnections(checkpoint)
-        handle = self._handle_alone if batches is None else batches.handle
-        loop_options = request.loop_options(report, console.note)
-        loop = HandlerLoop[DynamoDbEvent](loop_options, handle, connections.close_all)
-        loop.calls = calls
-        run = attrs.evolve(request, checkpoint=checkpoint).run_to(loop)
-        handle_on_run = RunHandle(run)
-        # A subclass may have an attribute of this name for its own use.
-        if isinstance(getattr(self, "dynapoll", handle_on_run), RunHandle):
-            self.dynapoll = handle_on_run
-        stop, abandon = handle_on_run.stop, (batches or run).abandon
+        run = attrs.evolve(request, checkpoint=checkpoint).make_run()
+        sink = (Transactions if is_atomic else Handling)(
+            run, partial(call, self.handle_event), self._tell_of_backfill
+        )
+        run.attach(with_workers(run, sink, partial(_closing_connections, run)))
+        self.dynapoll = RunHandle(run)
+        turns = request.foreground(partial(_report, console), console.note).turns(run)
         is_printed = getattr(self, "_called_from_command_line", False)
-        work = partial(_handle_all, loop, console, is_printed=is_printed)
-        with request.serving_metrics(run):
-            status = ending_of(run, until_signalled(work, stop, abandon))[1]
+        work = partial(_handle_all, turns, console, is_printed=is_printed)
+        with serving_metrics(run, request.metrics), contextlib.closing(turns):
+            status = ending_of(run, until_signalled(work, run.stop, run.abandon))[1]
         # SIGTERM is the normal way for a supervisor to stop a service, so it isn't a failure.
         return exits.OK if status == exits.TERMINATED else status
 
@@ -203,7 +158,7 @@ class PollingCommand(_HandlingCommand):
     override ``get_checkpoint``. While it runs, ``self.dynapoll`` has ``stats`` and ``stop()``.
     """
 
-    _flags, _later_flags = flags.FOR_A_WORKFLOW, flags.LATER_FOR_A_WORKFLOW
+    _flags = flags.FOR_A_WORKFLOW
 
     def add_arguments(self, parser: CommandParser) -> None:
         """Adds the workflow's id and dynapoll's flags. If you override this, call ``super()``'s."""
@@ -234,7 +189,7 @@ class TableCommand(_HandlingCommand):
     ``stop()`` and ``retry_parked()``.
     """
 
-    _flags, _later_flags = flags.FOR_A_TABLE, flags.LATER_FOR_A_TABLE
+    _flags = flags.FOR_A_TABLE
 
     def get_checkpoint(self) -> CheckpointTarget | None:
         """Returns where to save the position in the table, or ``None`` to save nothing.
@@ -274,7 +229,15 @@ class TableCommand(_HandlingCommand):
         return checkpoint
 
 
-def _handle_all(loop: HandlerLoop[DynamoDbEvent], console: Console, *, is_printed: bool) -> None:
+@contextlib.contextmanager
+def _closing_connections(run: Run[Any]) -> Iterator[None]:
+    """Closes a worker's connections as it ends. In a forked child, they are the parent's."""
+    yield
+    if not run.closed.is_set:
+        connections.close_all()
+
+
+def _handle_all(turns: Iterator[None], console: Console, *, is_printed: bool) -> None:
     """Runs the loop to its end.
 
     If a handler's failure ends it, raises the handler's own exception with a note that names the
@@ -282,7 +245,8 @@ def _handle_all(loop: HandlerLoop[DynamoDbEvent], console: Console, *, is_printe
     catch it.
     """
     try:
-        loop.handle_all()
+        for _ in turns:
+            pass
         return
     except ParkingError as error:  # The handler's own exception has been reported already.
         raise CommandError(str(error)) from error

@@ -9,11 +9,8 @@ a transaction.
 import contextlib
 from collections.abc import Iterator
 
-import attrs
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
-
-from dynapoll.checkpoints.stores.custom import CheckpointStore
 
 
 def close_stale_connections() -> None:
@@ -57,24 +54,3 @@ def release_connections() -> None:
     for connection in connections.all(initialized_only=True):
         if not connection.in_atomic_block:
             connection.close()
-
-
-@attrs.frozen(repr=False)
-class OnFreshConnections:
-    """Wraps the user's own checkpoint store, so that its ``save`` never meets a stale connection.
-
-    Its ``repr`` is the store's, because error messages name the checkpoint by that.
-    """
-
-    store: CheckpointStore
-
-    def __repr__(self) -> str:
-        return repr(self.store)
-
-    def load(self) -> str | None:
-        return self.store.load()
-
-    def save(self, text: str) -> None:
-        # The last save can come hours after the last event, when the server has long hung up.
-        close_stale_connections()
-        self.store.save(text)

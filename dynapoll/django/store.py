@@ -1,11 +1,7 @@
-"""Keeps a checkpoint (a run's saved position) in one of the Django project's databases.
+"""Keeps a checkpoint, which several processes can share, in one of a Django project's databases.
 
-Several processes can share it. Only the *holder* of its *lease* may write it, and the others stand
-by to take over (see ``checkpoints/lease.py``). The lease is a row of the model ``Checkpoint``, and
-the text is in rows of ``Part``. An appending save adds one part, and a whole one replaces them all.
-
-``DatabaseCheckpoint`` is the public name for such a checkpoint, and ``DatabaseStore`` makes the
-queries. ``batches.py`` is what commits a save together with a command's own writes.
+The lease is a row of the model ``Checkpoint``, and the text is in rows of ``Part``. An appending
+save adds one part, and a whole one replaces them all.
 """
 
 import contextlib
@@ -22,11 +18,9 @@ from django.db.models import F, QuerySet
 
 from dynapoll._util.text import printable, quoted
 from dynapoll.checkpoints.lease import Claim
-from dynapoll.checkpoints.run_state import RunState
-from dynapoll.checkpoints.shared import SharedSaver, SharedStore, SharedTarget
+from dynapoll.checkpoints.store import Store, StoreMaker
 from dynapoll.checkpoints.targets import check_name
 from dynapoll.errors import CheckpointError, SourceError
-from dynapoll.run.checkpoint import RunCheckpoint
 
 _APP, _LABEL = "dynapoll.django.checkpoints", "dynapoll_checkpoints"
 _VERSION = 1
@@ -36,7 +30,7 @@ _TEMPORARY = (db.OperationalError, db.InterfaceError, db.InternalError)
 
 
 @attrs.frozen
-class DatabaseCheckpoint(SharedTarget):
+class DatabaseCheckpoint(StoreMaker):
     """A ``checkpoint=`` that is kept under ``name`` in the Django database ``using``.
 
     It needs ``"dynapoll.django.checkpoints"`` in ``INSTALLED_APPS``, and ``manage.py migrate``. If
@@ -60,17 +54,11 @@ class DatabaseCheckpoint(SharedTarget):
     def _store(self) -> "DatabaseStore":
         return DatabaseStore(self.name, self.using)
 
-    def _checkpoint(self, source: RunState, term: float) -> RunCheckpoint:
-        return SharedSaver(self._store(), source, term)
 
+class DatabaseStore(Store):
+    """Each method uses the calling thread's connection, and so joins any transaction open on it."""
 
-class DatabaseStore(SharedStore):
-    """Reads and writes one checkpoint's lease and text, in the database ``using``.
-
-    Each method uses the calling thread's connection, and so joins any transaction that is open on
-    it. A method that takes ``holder`` returns False if that isn't the lease's holder. Making a
-    store raises ``CheckpointError`` if the project isn't set up for it.
-    """
+    is_shared = True
 
     def __init__(self, name: str, using: str) -> None:
         self.name = f"db:{name}"
@@ -83,7 +71,6 @@ class DatabaseStore(SharedStore):
         self._first_thread = threading.current_thread()
 
     def look(self) -> Claim:
-        """Returns the lease. Raises ``CheckpointError`` if a newer dynapoll wrote the row."""
         with self.translating_errors():
             row = self._row().values_list("version", "holder", "beat", "term").first()
         if row is None:
@@ -97,7 +84,6 @@ class DatabaseStore(SharedStore):
         return Claim(holder or None, beat, term)
 
     def take(self, seen: Claim, holder: str, term: float) -> bool:
-        """Takes the lease, unless it has changed since it was ``seen`` or its row is locked."""
         unchanged = self._row().filter(holder=seen.holder or "", beat=seen.beat)
         with self.translating_errors():
             if seen == Claim():
@@ -112,22 +98,18 @@ class DatabaseStore(SharedStore):
                 return bool(unchanged.update(holder=holder, beat=F("beat") + 1, term=term))
 
     def renew(self, holder: str) -> bool:
-        """Raises the heartbeat counter. In a transaction, that also locks the lease's row."""
         return self._update(holder)
 
     def release(self, holder: str) -> bool:
-        """Frees the lease."""
         return self._update(holder, {"holder": ""})
 
     def read(self) -> str | None:
-        """Returns the whole text, or ``None`` if nothing has been saved."""
         with self.translating_errors():
             texts = list(self._parts().order_by("number").values_list("text", flat=True))
         self._part_count = len(texts)
         return "".join(texts) or None
 
     def write(self, holder: str, text: str, *, is_whole: bool) -> bool:
-        """Renews the lease, and replaces the text or appends to it, all in one transaction."""
         number = 0 if is_whole else self._part_count
         with self.translating_errors(), transaction.atomic(self.using, savepoint=False):
             if not self.renew(holder):
@@ -140,7 +122,6 @@ class DatabaseStore(SharedStore):
         return True
 
     def delete(self, holder: str) -> bool:
-        """Deletes the lease's row, and with it the text."""
         with self.translating_errors(), transaction.atomic(self.using, savepoint=False):
             return self.renew(holder) and bool(self._row().delete()[0])
 
@@ -153,10 +134,7 @@ class DatabaseStore(SharedStore):
             self.drop_connection()
 
     def drop_connection(self) -> None:
-        """Closes this thread's connection, unless it is in a transaction.
-
-        Django opens a new one when it next needs one.
-        """
+        """Closes this thread's connection, unless it is in a transaction. Django reopens it."""
         if not (connection := connections[self.using]).in_atomic_block:
             with contextlib.suppress(db.Error):
                 connection.close()
@@ -203,7 +181,6 @@ class DatabaseStore(SharedStore):
         return self._all("Part").filter(checkpoint_id=self._key)
 
     def _check_project(self) -> None:
-        """Raises a ``CheckpointError`` that says what to change, if the project isn't set up."""
         if not apps.models_ready:
             fault = "Django to be set up. Set DJANGO_SETTINGS_MODULE, and call django.setup()"
         elif not apps.is_installed(_APP):

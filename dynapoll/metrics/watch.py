@@ -1,8 +1,4 @@
-"""Gives the metrics one way to observe a poller, a loop or a command, and judges its health.
-
-A *run* lasts from one start of polling to its stop. A loop or a command has exactly one, while a
-poller has a new one each time that it is started. ``Watch`` hides that difference.
-"""
+"""Gives the metrics one way to observe a poller, a loop or a command, and judges its health."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -10,9 +6,9 @@ from typing import Any, TypeAlias
 from dynapoll._util.fork import ForkSafeLock
 from dynapoll._util.text import quoted
 from dynapoll.errors import InputError
-from dynapoll.run.handle import RunHandle
 from dynapoll.run.loop import Run
 from dynapoll.sinks.follower import Follower
+from dynapoll.sinks.handle import RunHandle
 from dynapoll.sinks.poller import Poller
 
 Watchable: TypeAlias = Poller[Any] | Follower[Any] | RunHandle
@@ -31,17 +27,16 @@ class Watch:
     def __init__(self, target: Watchable) -> None:
         self.run: Callable[[], Run[Any] | None]
         if isinstance(target, Poller):
-            self.run = lambda: target._run
+            self.run, self._calls = lambda: target._run, target._audience.calls
         elif isinstance(target, Follower | RunHandle):
             # A loop closes when its last reference is dropped, so keep the run and not the loop.
             run = target._run
-            self.run = lambda: run
+            self.run, self._calls = lambda: run, run.calls
         else:
             raise InputError(
                 "Metrics are of a poller, a loop or a command's self.dynapoll, "
                 f"not of {quoted(target)}."
             )
-        self._calls = target._calls
 
     def time_calls(self, observe: Callable[[float], None]) -> None:
         """Registers ``observe``, which is given the seconds that each call of a handler took."""
@@ -49,7 +44,6 @@ class Watch:
             self._calls.observers += (observe,)
 
     def stop_timing_calls(self, observe: Callable[[float], None]) -> None:
-        """Removes an observer that ``time_calls`` added."""
         with _observers_lock:
             self._calls.observers = tuple(o for o in self._calls.observers if o != observe)
 
@@ -64,6 +58,6 @@ class Watch:
             return None
         if run.ending is not None:
             return f"The run has ended: {run.ending.reason.value}."
-        if (seconds := self._calls.longest() or 0) > run.pace.stuck_after:
+        if (seconds := self._calls.longest() or 0) > run.config.stuck_after:
             return f"A handler has been running for {seconds:.0f} s."
         return None

@@ -1,151 +1,138 @@
-"""Keeps a SQL copy of a DynamoDB table up to date.
+"""The sink that keeps a SQL copy of a table up to date.
 
-The first run begins with a *backfill*, a scan that delivers every stored item, and every run
-follows the table's stream. If writes are lost from the stream, a new backfill repairs the copy.
-Each backfill has a number, its *generation*, which is stored in every row written from then on.
-When a backfill ends, the rows with another generation belong to deleted items, and are removed.
-
-This module follows the table through dynapoll's public names only, as a user's own code would.
+The first run begins with a backfill, and another repairs the copy after any gap in the stream. Each
+row has the generation under which it was written. When a backfill ends, the rows of any other
+generation belong to deleted items, and are removed.
 """
-
-import threading
 
 import attrs
 
-from dynapoll import Config, DynamoDbEvent, DynapollError, SourceError, TablePoller
+from dynapoll.checkpoints.checkpoint import Save
+from dynapoll.checkpoints.store import Store
+from dynapoll.config import Config
+from dynapoll.errors import DynapollError, SourceError
+from dynapoll.events import is_removal
 from dynapoll.mirror.bookkeeping import Bookkeeping, State
 from dynapoll.mirror.database import Database
 from dynapoll.mirror.original import Item, Key, Original
+from dynapoll.run.loop import Run
+from dynapoll.run.sink import Call, Entry, Outcome, Sink
+from dynapoll.streams.source import TableSource
 
 # An exact copy needs these, whatever the user's settings say.
 _SETTINGS = {
-    "actions": "all",
+    "actions": None,
     "on_gap": "backfill",
-    "on_failure": "stop",
-    "retries": 0,
-    "workers": 1,
     "idle_timeout": None,
     "stop_on_permanent_error": True,
 }
 
 
-class Mirror:
-    """Writes a table's events to its copy. It is both the poller's subscriber and its checkpoint
-    store.
+class _Position(Store):
+    """Holds the checkpoint's text between the copy's row and the run."""
 
-    Events are only collected in memory at first. The poller saves its checkpoint after each page,
-    and that save commits the collected rows and the checkpoint in one transaction. So whenever the
-    process dies, the checkpoint is neither ahead of the rows nor behind them.
+    saves_progress = False  # ``Mirror.beat`` records that.
+
+    def __init__(self, name: str) -> None:
+        self.name = f"in {name}"
+        self.text: str | None = None
+
+    def read(self) -> str | None:
+        return self.text
+
+    def write(self, holder: str, text: str, *, is_whole: bool) -> bool:
+        self.text = text
+        return True
+
+    def can_append(self) -> bool:
+        return False
+
+
+class Mirror(Sink):
+    """Collects each page's changes, and commits them in one transaction with the position.
+
+    So whenever the process dies, the position is neither ahead of the rows nor behind them.
     """
+
+    max_size = 10_000
 
     def __init__(
         self, config: Config, original: Original, database: Database, bookkeeping: Bookkeeping
     ) -> None:
-        self.poller = TablePoller(config, **_SETTINGS)  # type: ignore[arg-type]
         self._original, self._database, self._bookkeeping = original, database, bookkeeping
-        # Guards the connection and the state, which the polling thread and the caller's both use.
-        self._lock = threading.Lock()
-        # The copy's state, as it was last committed.
-        self.state = State()
-        # How many backfills this run has finished and committed.
+        config = attrs.evolve(config, **_SETTINGS)  # type: ignore[arg-type]
+        self._position = _Position(bookkeeping.place)
+        source = TableSource(config, backfill=True, has_on_backfilled=True)
+        self.run = Run(source, config, self._position)
+        self.run.attach(self)
+        # The copy's state as it was last committed, and how many backfills this run has committed.
+        self._state = State()
         self.backfills = 0
-        # The latest change to each key since the last save.
+        # What the next commit must write: each key's latest change, and an ended backfill.
         self._changes: dict[Key, tuple[Item, int | None] | None] = {}
-        # The generation of a backfill that has finished, until the next save removes the older
-        # rows.
         self._finished: int | None = None
-        # The generation of the last event.
         self._generation: int | None = None
-        self._failure: DynapollError | None = None
-        self._is_stopped = False
-        self.poller.subscribe(self._collect, on_backfilled=self._finish_backfill)
 
-    def start(self, *, resync: bool) -> None:
-        """Claims the copy, and starts polling. The caller must hold the database's lock.
+    def claim(self, *, resync: bool) -> None:
+        """Becomes the copy's writer, which needs its lock. ``resync`` discards the position."""
+        self._state = self._bookkeeping.claim(start_over=resync)
+        self._position.text = self._state.checkpoint
 
-        ``resync`` discards the saved position, so that a new backfill runs.
-        """
-        self.state = self._bookkeeping.claim(start_over=resync)
-        self.poller.start_polling(checkpoint=self, backfill=True)
+    def take(self, entries: list[Entry]) -> Outcome:
+        for entry in entries:
+            event = entry.event
+            key = event.partition_key, event.sort_key
+            # A table that is deleted and created again keeps its ARN, but may have other keys. That
+            # always begins a new generation, so only each generation's first event needs checking.
+            if event.generation != self._generation:
+                if not self._original.is_keyed_like(key, event.data):
+                    message = (
+                        "The DynamoDB table has been made again with other keys, which the copy "
+                        f"{self._bookkeeping.place} can't hold. Choose another name with --into, "
+                        "or drop that SQL table to start over."
+                    )
+                    self._give_up(SourceError(message, code="OtherKeys"))
+                    return Call.NOT_MADE
+                self._generation = event.generation
+            self._changes[key] = None if is_removal(event) else (event.data, event.generation)
+        return Call.HANDLED
 
-    def stop(self) -> None:
-        """Stops without waiting, and begins no more saves. The next run rereads what is unsaved."""
-        self._is_stopped = True
-        self.poller.stop_polling(timeout=0)
+    def backfilled(self, generation: int) -> Outcome:
+        self._finished = generation
+        return Call.HANDLED
 
-    def __repr__(self) -> str:
-        """Returns the copy's name, which the poller's errors use for its checkpoint's store."""
-        return self._bookkeeping.place
-
-    @property
-    def error(self) -> DynapollError | None:
-        """The error that ended the run, or ``None`` if there was none."""
-        return self._failure or self.poller.error
+    def commit(self, save: Save) -> None:
+        if save() and (self._changes or self._position.text != self._state.checkpoint):
+            self._write()
 
     def beat(self) -> None:
         """Records how far the copy has got, for ``--verify`` to read. Call it regularly.
 
         On a quiet table, this write is also how a lost, restored or emptied copy is noticed.
         """
-        with self._lock:
-            state = self._current_state()
-            # Check for uncommitted changes after taking the state, and not before. Otherwise the
-            # state could count an event that arrived in between, whose row isn't committed yet.
-            if not self._changes and self._failure is None:
-                self._bookkeeping.commit(state, {})
-                self.state = state
+        if not (self._changes or self._finished):
+            self._write()
 
-    # The poller calls these, on its own thread.
-
-    def _collect(self, event: DynamoDbEvent) -> None:
-        """Notes an event's change, for the next save to commit."""
-        is_gone = event.action in {"remove", "expire"}
-        key = event.partition_key, event.sort_key
-        # A table that is deleted and created again keeps its ARN, but may have other keys. That
-        # always begins a new generation, so only each generation's first event needs checking.
-        if event.generation != self._generation:
-            if not self._original.is_keyed_like(key, event.data):
-                self._failure = SourceError(
-                    "The DynamoDB table has been made again with other keys, which the copy "
-                    f"{self._bookkeeping.place} can't hold. Choose another name with --into, or "
-                    "drop that SQL table to start over.",
-                    code="OtherKeys",
-                )
-                self.stop()
-            self._generation = event.generation
-        self._changes[key] = None if is_gone else (event.data, event.generation)
-
-    def _finish_backfill(self, generation: int) -> None:
-        self._finished = generation
-
-    def load(self) -> str | None:
-        """Returns the checkpoint that was last committed, or ``None`` if there is none."""
-        return self.state.checkpoint
-
-    def save(self, text: str) -> None:
-        """Commits the collected changes together with the checkpoint ``text``.
-
-        If a backfill has just finished, the same transaction removes the rows of deleted items.
-        """
-        if self._is_stopped:
+    def _write(self) -> None:
+        if self.run.life.is_abandoned:  # The next run reads again what is unsaved.
             return
         try:
-            with self._lock, self._database.explaining_errors():
-                state = attrs.evolve(self._current_state(), checkpoint=text)
-                if self._finished is not None:
-                    state = attrs.evolve(state, is_backfilling=False)
+            with self._database.explaining_errors():
+                state = self._current_state()
                 self._bookkeeping.commit(state, self._changes, self._finished)
-                self.backfills += self._finished is not None
-                self.state, self._changes, self._finished = state, {}, None
         except DynapollError as error:
-            self._failure = error
-            raise
+            self._give_up(error)
+            return
+        self.backfills += self._finished is not None
+        self._state, self._changes, self._finished = state, {}, None
+
+    def _give_up(self, error: DynapollError) -> None:
+        self.run.crash(error)
+        self.run.abandon()
 
     def _current_state(self) -> State:
-        """Returns the committed state, updated with the poller's progress."""
-        now, stats = self._database.now(), self.poller.stats
-        # Until a read has worked, the poller may not have loaded its position.
+        now, stats, text = self._database.now(), self.run.stats, self._position.text
         if stats.last_success is None or stats.behind is None:
-            return self.state
-        is_backfilling = self.state.is_backfilling or stats.backfilled is not None
-        return State(self.state.checkpoint, is_backfilling, now - stats.behind)
+            return attrs.evolve(self._state, checkpoint=text)
+        is_backfilling = self._state.is_backfilling or stats.backfilled is not None
+        return State(text, is_backfilling and self._finished is None, now - stats.behind)

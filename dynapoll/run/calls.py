@@ -1,8 +1,7 @@
-"""Tracks which of the user's handlers are running, and for how long.
+"""Tracks which of the user's handlers are running, and for how long, in real seconds.
 
 This is the basis of ``Stats.handling_for``, of the metrics on how long handlers take, and of the
-warning about a stuck handler. Nothing here interrupts a handler. All times are real seconds,
-whatever clock the poller has.
+warning about a stuck handler. Nothing here interrupts a handler.
 """
 
 import contextlib
@@ -11,6 +10,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from dynapoll._util.monotonic import real_monotonic
 from dynapoll.errors import name_of
@@ -34,6 +34,12 @@ class Calls:
         # call. To add or remove one, replace the whole tuple, since other threads may be looping
         # over it.
         self.observers: tuple[Callable[[float], None], ...] = ()
+        self._is_over: threading.Event | None = None
+
+    def forget(self) -> None:
+        """Forgets the calls and the watching thread, of which a forked child has none."""
+        self.running.clear()
+        self._is_over = None
 
     def longest(self) -> float | None:
         """Returns the seconds that the oldest running call has taken, or ``None`` if none runs."""
@@ -53,14 +59,7 @@ class Calls:
 
     @contextlib.contextmanager
     def during(self, subject: object, *, is_timed: bool) -> Iterator[None]:
-        """Counts a ``with`` block as a running call.
-
-        This is for user code that runs between events, such as an ``on_error`` callback or a Django
-        ``on_commit`` hook.
-
-        ``subject`` is the event or error that the code was given. The observers are told how long
-        the block took only if ``is_timed`` is true.
-        """
+        """Counts a block as a call on ``subject``. If ``is_timed``, the observers hear of it."""
         self.running[me := threading.get_ident()] = subject, real_monotonic()
         try:
             yield
@@ -70,11 +69,19 @@ class Calls:
             else:
                 self.running.pop(me, None)
 
-    def watch(self, stuck_after: float, is_over: threading.Event) -> None:
-        """Logs a warning and a stack trace for each call that passes ``stuck_after`` seconds.
+    def watch(self, name: str, stuck_after: float) -> None:
+        """Starts a thread, unless it runs already, that logs each call that seems stuck."""
+        if self._is_over is None:
+            self._is_over = threading.Event()
+            watch = partial(self._watch, stuck_after, self._is_over)
+            threading.Thread(target=watch, name=f"dynapoll-{name}-watch", daemon=True).start()
 
-        Each call is logged only once. This blocks until ``is_over`` is set, so it needs a thread.
-        """
+    def stop_watching(self) -> None:
+        if self._is_over is not None:
+            self._is_over.set()
+            self._is_over = None
+
+    def _watch(self, stuck_after: float, is_over: threading.Event) -> None:
         # Every call that began up to ``checked_to`` has been logged already, or returned in time.
         checked_to, wait = 0.0, stuck_after
         while not is_over.wait(wait):

@@ -1,11 +1,7 @@
 """Keeps the timetable of a run's lanes: when each is next due, and whose read is sent next.
 
-A *lane* is one independent sequence of reads in a source, such as the reads of one shard of a
-stream. Each lane has at most one read in flight, and fails and backs off on its own. A lane is
-*due* when the scheduler should ask the source for that lane's next step.
-
-Times are seconds on the run's clock, and are passed in. A due time of ``-inf`` means at once, and
-``inf`` means not until something else happens. This module does no I/O and starts no threads.
+A lane is *due* when the source should be asked for its next step. A due time of ``-inf`` means at
+once, and ``inf`` means not until something else happens. This module does no I/O.
 """
 
 import enum
@@ -30,10 +26,7 @@ _FIRST_BACKOFF = 1.0
 
 
 def backoff(pace: Pace, failures: int) -> float:
-    """Returns the seconds to wait after this many failures in a row.
-
-    The waits are 1, 2, 4 and so on, up to ``max_backoff``, each shortened at random by ``jitter``.
-    """
+    """Returns the seconds to wait after this many failures in a row: about 1, 2, 4 and so on."""
     return jittered(doubled(_FIRST_BACKOFF, failures - 1, pace.max_backoff), pace.jitter)
 
 
@@ -44,8 +37,7 @@ class _Awaits(enum.Enum):
     REPLY = enum.auto()
     # Its next poll. ``rouse`` and ``hurry`` cut this short.
     INTERVAL = enum.auto()
-    # Progress by another lane, or by a worker (a thread that calls handlers). ``wake_waiting``,
-    # ``rouse`` and ``hurry`` cut this short.
+    # Progress by another lane or a worker. ``wake_waiting``, ``rouse`` and ``hurry`` end this.
     OTHER_LANES = enum.auto()
     # The end of a wait after a failure. Only ``hurry(through_backoff=True)`` cuts this short.
     BACKOFF = enum.auto()
@@ -55,10 +47,7 @@ class _Awaits(enum.Enum):
 
 @attrs.define(eq=False)
 class Lane:
-    """The timing of one lane. What the lane reads is the source's business.
-
-    Only ``Lanes`` may change ``due`` and ``awaits``, because it indexes the lanes by them.
-    """
+    """The timing of one lane. Only ``Lanes`` may change ``due`` and ``awaits``, its indexes."""
 
     name: str
     # Of two lanes that are due together, the one that was started first is asked first.
@@ -81,19 +70,16 @@ class Lane:
 
 @attrs.frozen(eq=False)
 class Send:
-    """The scheduler's instruction to give this lane's read to a reader thread."""
+    """A read, and the lane that asked for it."""
 
     lane: Lane
     read: Read
 
 
 class Lanes:
-    """All the lanes of one run. Only the scheduler uses this, so it needs no lock.
+    """All the lanes of one run. There may be thousands, so a method for one never visits all.
 
-    A table may have thousands of lanes, so the methods for one lane never loop over all of them.
-    ``sent`` holds the reads that have gone out and whose outcomes the scheduler hasn't yet
-    processed. It never has more than ``MOST_READS``. The scheduler removes each read from ``sent``
-    when it processes the outcome, and that makes room for the next.
+    ``sent`` holds each read that has gone out, until whoever takes its reply removes it.
     """
 
     def __init__(self, pace: Pace) -> None:
@@ -128,24 +114,16 @@ class Lanes:
                 self._set(lane, lane.awaits, -inf)
 
     def retire(self, lane: Lane) -> None:
-        """Removes a lane that has ended."""
         self._set(lane, _Awaits.REPLY, inf)
         del self._lanes[lane.name]
 
     def retire_all(self) -> None:
-        """Removes every lane, and drops the reads that haven't been sent.
-
-        Reads that were already sent count against ``MOST_READS`` until the scheduler has taken
-        their outcomes, which it then discards.
-        """
+        """Removes every lane. Reads that were sent still count until their replies are taken."""
         for collection in (self._lanes, self._schedule, self._waiting, self._unsent):
             collection.clear()
 
     def soonest(self) -> Lane | None:
-        """Returns the lane that is due first, or ``None`` if no lane is waiting for a time.
-
-        The lane's due time may be in the future, or even ``inf``, so the caller must check it.
-        """
+        """Returns the lane that is due first, though that may be in the future, or never."""
         schedule = self._schedule
         while schedule and schedule[0][0] != schedule[0][2].due:
             heapq.heappop(schedule)
@@ -153,14 +131,10 @@ class Lanes:
         return min(candidates, key=attrgetter("due", "number"), default=None)
 
     def any_failing(self) -> bool:
-        """Returns whether any lane's latest read failed."""
         return any(lane.failures for lane in self._lanes.values())
 
     def next_send(self) -> Send | None:
-        """Moves the oldest queued read to ``sent``, and returns it.
-
-        Returns ``None`` if no read is queued, or if ``MOST_READS`` are out already.
-        """
+        """Moves the oldest queued read to ``sent`` and returns it, if there is room."""
         if not self._unsent or len(self.sent) >= MOST_READS:
             return None
         self.sent.add(send := self._unsent.popleft())
@@ -169,28 +143,18 @@ class Lanes:
     # Methods that set what one lane waits for next.
 
     def read(self, lane: Lane, read: Read) -> None:
-        """Queues a read to be sent. The lane then waits for the reply."""
         self._set(lane, _Awaits.REPLY, inf)
         lane.owed_a_try = False
         self._unsent.append(Send(lane, read))
 
     def wait(self, lane: Lane, until: float | None) -> None:
-        """Has the lane wait for ``wake_waiting``, but not beyond ``until`` if that is given."""
         self._set(lane, _Awaits.OTHER_LANES, inf if until is None else until)
 
     def rest_until(self, lane: Lane, time: float) -> None:
-        """Has the lane wait until ``time``, or until it is roused."""
         self._set(lane, _Awaits.INTERVAL, time)
 
     def rest(self, lane: Lane, now: float, step: CaughtUp, latest: float) -> None:
-        """Schedules the next poll of a lane that has caught up.
-
-        The wait is ``interval``. If ``max_interval`` is set, the wait doubles with each poll that
-        brings no events, up to that limit. If the lane has other work to do at the time
-        ``step.due``, a wait that has grown ends by then, though it is never cut below ``interval``.
-        ``step.again``, if given, replaces all of that with an exact time. In every case the lane is
-        due no later than ``latest``, which is when ``idle_timeout`` would run out.
-        """
+        """Schedules the next poll of a lane that has caught up, for no later than ``latest``."""
         pace = self._pace
         lane.quiet_polls = 0 if lane.had_events else lane.quiet_polls + 1
         lane.had_events = lane.counted = False

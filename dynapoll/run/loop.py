@@ -1,402 +1,421 @@
-"""Runs the polling thread, which carries out the steps that the scheduler chooses.
+"""The loop of a run, which its consumer's thread turns: ``open``, ``turn`` until False, ``close``.
 
-A *run* is one stretch of polling, from a start to its stop. It joins a *source* (the workflow,
-table or feed being polled), a *destination* (the callbacks or loop that get the events), a *ledger*
-(the events that have been read and aren't finished) and a checkpoint. This module has the threads
-and the side effects. The decisions are all in ``scheduler.py``.
+Each turn does the one thing that the run's state calls for (see ``life.py``). While it is running,
+a reply becomes a page in the ledger, the ledger's events go to the sink, each finished event is
+acknowledged to the source, and then the sink commits the position.
 
-The run's thread never makes a request to the source, but leaves that to reader threads. So a stop
-only has to set a flag and wake the thread, which is safe from any thread or signal handler. The
-thread then closes the run as soon as it is out of the user's code. The one request that a stop does
-wait for is a load or save of the checkpoint.
-
-A run has *ended* once it has a reason to stop, and no event starts after that. It has *closed* once
-its destination has wrapped up, which for a poller means the last save and ``on_stop``.
+The turning thread is the only one that changes the source and the ledger, so they need no lock. It
+makes no request to the source, and sleeps only on the waker. Readers and workers queue their
+results and wake it. So a stop only has to record its reason and wake the loop, which is safe from
+any thread or signal handler. It waits for nothing but the user's code and the checkpoint's store.
 """
 
-import atexit
-import logging
+import contextlib
 import threading
-from collections.abc import Sequence
-from functools import partial
+from collections import deque
+from collections.abc import Callable, Iterator
+from math import inf
 from typing import Any, Generic
 
 from dynapoll._util.fork import in_child
 from dynapoll._util.monotonic import real_monotonic
 from dynapoll._util.text import printable
-from dynapoll.checkpoints.run_state import RunState
+from dynapoll.checkpoints.checkpoint import Checkpoint, Standing
+from dynapoll.checkpoints.keeper import Keeper
+from dynapoll.checkpoints.store import Store
+from dynapoll.config import Config
 from dynapoll.config.parts import Pace
-from dynapoll.errors import DynapollError, SourceError
-from dynapoll.run.checkpoint import RunCheckpoint, Standing
-from dynapoll.run.clock import Clock
-from dynapoll.run.destination import Destination
+from dynapoll.errors import CheckpointError, DynapollError, SourceError, restated
+from dynapoll.run.calls import Calls
+from dynapoll.run.clock import Clock, SystemClock
+from dynapoll.run.commits import PROGRESS_EVERY, Commits
 from dynapoll.run.lanes import Send
-from dynapoll.run.ledger import Call, Entry, Failed, Ledger, Outcome
-from dynapoll.run.narration import Narrator
+from dynapoll.run.ledger import Ledger
+from dynapoll.run.life import Ending, Life, State
+from dynapoll.run.narration import Narrator, log_error
+from dynapoll.run.parking import ParkingLot
 from dynapoll.run.pool import Pool
-from dynapoll.run.scheduler import Do, Ending, Phase, ReadResult, Report, Scheduler, Sleep
-from dynapoll.run.sender import Sender, unexpected
+from dynapoll.run.readers import Readers, unexpected
+from dynapoll.run.reading import Reading, Reply
+from dynapoll.run.sink import Call, Entry, Failed, Outcome, Sink
 from dynapoll.run.source import Backfilled, E, Source, StopReason
+from dynapoll.run.state import RunState
 from dynapoll.run.stats import Stats
 from dynapoll.run.sync import Latch, Waker
 
-logger = logging.getLogger("dynapoll")
-
-# The seconds that an exiting process waits for its runs to close.
-_EXIT_WAIT = 5.0
-
-# The phases in which the run's thread may be in the user's code, or waiting for a store.
-_BUSY = {Phase.NEW, Phase.LOADING, Phase.DELIVERING, Phase.SAVING, Phase.REPORTING}
-
-# The runs that have started and not yet closed, for the hooks that run at exit and after a fork.
+# The runs that have begun and not yet closed.
 open_runs: set["Run[Any]"] = set()
 
 
 class Run(Generic[E]):
-    """One stretch of polling, with its threads. ``assemble`` makes one, and it is used only once.
+    """One stretch of polling. Making one does no I/O. Give it a sink with ``attach``.
 
-    The scheduler, the source and the ledger need no locks, because one thread at a time changes
-    them. That is normally the run's thread. A ``for`` loop or a command does some of the work on
-    the user's thread, and the run's thread sleeps meanwhile. Reader and worker threads only queue
-    their results for the scheduler. ``closed`` is set when the run has closed.
+    ``report`` is given each error, and ``note`` each log line that a terminal should show too.
     """
 
     def __init__(
         self,
         source: Source[E],
-        ledger: Ledger,
-        destination: Destination[E],
-        state: RunState,
-        checkpoint: RunCheckpoint,
-        pace: Pace,
-        clock: Clock,
+        config: Config,
+        store: Store | None = None,
+        clock: Clock | None = None,
+        calls: Calls | None = None,
     ) -> None:
         self.name = printable(source.name, 80)
-        self.source, self.ledger, self.checkpoint, self.pace = source, ledger, checkpoint, pace
-        self.state = state
-        self.closed = Latch()
-        self.made_at, self.is_abandoned = real_monotonic(), False
-        self._destination = destination
-        destination.run = self
-        self._scheduler = Scheduler(source, ledger, pace, destination.has_listeners, checkpoint)
-        # How many errors the destination has reported to the user. The destination adds to this.
-        self.errors = 0
-        self.calls = destination.calls
-        self._clock = clock
-        self._narrator = Narrator(source, state, destination.note)
-        # Set to end the thread that watches for stuck handlers. None until that thread is started.
-        self._stop_watching: threading.Event | None = None
-        self._waker = Waker(in_flight := set[object]())
-        self._readers = Sender(Pool(f"dynapoll-{self.name}-reader", in_flight), self._answer)
-        self._workers = Pool(f"dynapoll-{self.name}-worker", in_flight, destination.thread_scope)
-        self._thread = threading.Thread(
-            target=self._main, name=f"dynapoll-{self.name}", daemon=True
-        )
-        # Whoever acquires this must close the run, and never releases it, so the run closes only
-        # once. That is normally the run's thread, but see ``close_if_threadless``.
-        self._closer_lock = threading.Lock()
+        self.source, self.config, self.calls = source, config, calls or Calls()
+        self.report: Callable[[DynapollError], None] = log_error
+        self.note: Callable[[str], None] = lambda text: None
+        self.life, self.lot, self.waker, self.closed = Life(), ParkingLot(), Waker(), Latch()
+        self.state = RunState(source, self.lot)
+        self.checkpoint: Checkpoint | None = None
+        if store is not None:
+            keeper = Keeper(store, config.lease, self.waker.wake, self._lease_failed)
+            self.checkpoint = Checkpoint(store, self.state, keeper)
+        self.clock = clock or SystemClock()
+        self.clock.watch(self.waker)
+        # The real time after which no event starts.
+        self.deadline = inf
+        self.is_open = self.has_made_last_save = False
+        # Whether a stop must wait for the user's code or the store.
+        self._is_occupied = True
+        self._commits = Commits(Pace.of(config))
+        self._narrator = Narrator(self.name, source, self.state, lambda text: self.note(text))
+        self._readers = Readers(Pool(f"dynapoll-{self.name}-reader", self.waker), self._answer)
+        self._outcomes: deque[tuple[list[Entry], Outcome]] = deque()
+        self._errors_reported = 0
+        self._progress_due, self._must_retry_parked = -inf, True
 
-    # Any thread may use the members from here to the next heading.
+    def attach(self, sink: Sink) -> None:
+        self.sink = sink
+        self.ledger = Ledger(sink, self.lot, self.life, self.source.partition_of)
+        pace = Pace.of(self.config)
+        self._reading = Reading(self.source, self.ledger, self.life, self._commits, pace)
+
+    # The consumer's thread calls these.
+
+    def open(self) -> None:
+        """Loads the checkpoint, unless another process holds it. Raises ``CheckpointError``."""
+        if self.checkpoint:
+            try:
+                self.checkpoint.keeper.start()
+                with self._using_store():
+                    self.checkpoint.load()
+            except BaseException:
+                self.checkpoint.keeper.close()
+                raise
+        self.is_open = True
+
+    def begin(self, thread: threading.Thread) -> None:
+        """Notes which thread will turn the loop. It must close the run."""
+        self.waker.thread = thread
+        open_runs.add(self)
+
+    def turn(self, patience: float = inf) -> bool:
+        """Does the next thing, or sleeps for up to ``patience`` real seconds.
+
+        Returns False once the run has ended and its calls have returned.
+        """
+        life, ledger, commits = self.life, self.ledger, self._commits
+        while self._outcomes:
+            self.settle(*self._outcomes.popleft())
+            commits.note_events()
+        self._report_errors()
+        # Read in this order, so that a receiver that connected before finish() was called is seen.
+        is_finishing, is_heard = self._reading.finish_asked, self.sink.has_listeners()
+        if not is_heard and (is_finishing or ledger.events):  # Or else wait for a first listener.
+            life.stop(StopReason.NO_SUBSCRIBERS)
+        now = self.clock.now()
+        state = life.state(self._standing(), is_paused=now < commits.paused_until)
+        self._narrator.tell_of(state, now)
+        self._is_occupied, wake_at = False, inf
+        match state:
+            case State.ENDING if life.is_abandoned or not ledger.running:
+                return False
+            case State.RUNNING | State.ENDING if min(commits.due, self._progress_due) <= now:
+                wake_at = self._commit(now)
+            case State.RUNNING:
+                wake_at = min(self._work(now, is_heard), commits.due, self._progress_due)
+            case State.ENDING:
+                wake_at = commits.due
+            # An event that is read again mustn't start while its earlier call is running.
+            case State.LOADING if not ledger.running:
+                wake_at = self._load(now)
+            case State.PAUSED:
+                wake_at = commits.paused_until
+        if state is not State.RUNNING:
+            self._reading.idle_since = None
+        if wake_at > now:
+            self.clock.sleep(self.waker, wake_at, patience)
+        return True
+
+    def close(self, announce: Callable[[], None] = lambda: None) -> CheckpointError | None:
+        """Stops the run, waits for its calls, and commits. Returns the error if that save fails."""
+        if self.closed.is_set:  # This is a forked child, and the run belongs to its parent.
+            return None
+        self.life.stop(StopReason.STOPPED)
+        self._readers.dismiss()
+        self._reading.replies.clear()
+        with contextlib.ExitStack() as last:
+            last.callback(self.closed.set)
+            last.callback(open_runs.discard, self)
+            last.callback(setattr, self.waker, "thread", None)
+            last.callback(announce)
+            last.callback(self._report_errors)
+            last.callback(self.calls.stop_watching)
+            last.callback(self.sink.close)
+            try:
+                while self.ledger.running and self.sink.width > 1 and self.turn():
+                    pass
+                self._narrator.end(self.life.ended[None], len(self.lot.stored))
+            finally:
+                failure = self._commit_for_the_last_time()
+        return failure
+
+    def hand_out(self) -> Iterator[list[Entry]]:
+        """Yields the lists that may start, until something else needs the loop's attention."""
+        start, ended, errors = self.ledger.start, self.life.ended, self.life.errors
+        is_guarded = self.checkpoint is not None or self.deadline < inf
+        while not (ended or errors) and (not is_guarded or self.may_start()):
+            if (entries := start()) is None:
+                return
+            yield entries
+            if is_guarded and self.clock.now() >= self._progress_due:
+                return
+
+    def settle(self, entries: list[Entry], outcome: Outcome) -> None:
+        self.ledger.settle(entries, outcome, self.clock.now())
+        self._reading.idle_since = None
+        self._reading.lanes.wake_waiting()
+
+    def store_failed(self, error: SourceError) -> None:
+        """Reports a temporary failure of the checkpoint's store, and pauses the run."""
+        wait = self._commits.failed(self.clock.now())
+        self.life.errors.append(restated(error, attempt=self._commits.failures, retry_in=wait))
+
+    # The work of a turn. Each method returns the time until which the loop may then sleep.
+
+    def _work(self, now: float, is_heard: bool) -> float:
+        ledger, reading = self.ledger, self._reading
+        ledger.let_time_pass(now)
+        if self._must_retry_parked and reading.has_given_a_page:
+            self._must_retry_parked = False
+            ledger.retry_parked()
+        is_held = not is_heard and (ledger.can_start or reading.has_success_waiting)
+        warn_at = self._narrator.tell_of_hold(is_held, now)
+        if is_held:
+            reading.idle_since = None
+            return warn_at
+        if (backfill := self._ended_backfill()) and not ledger.unfinished:
+            self._tell_of(backfill)
+            return now
+        # Reads go out first, so that they are on their way while the sink is busy.
+        has_read = self._read(now, is_heard)
+        if is_heard and ledger.can_start:
+            self._deliver()
+        elif not has_read:
+            return min(reading.due if self._may_read(now) else inf, ledger.next_retry)
+        return now
+
+    def _read(self, now: float, is_heard: bool) -> bool:
+        lanes, has_read = self._reading.lanes, False
+        try:
+            while self._may_read(now) and self._reading.step(now, is_heard=is_heard):
+                has_read = True
+                while not self.life.ended and (send := lanes.next_send()):
+                    self._readers.send(send, len(lanes.sent))
+                if self._must_retry_parked and self._reading.has_given_a_page:
+                    break
+        except Exception as cause:
+            self.crash(cause)
+            return True
+        except BaseException:  # Ctrl-C may have left the position half changed.
+            if self.checkpoint:
+                self.checkpoint.unload()
+            raise
+        return has_read
+
+    def _may_read(self, now: float) -> bool:
+        if self.life.ended or self.life.errors or self._commits.due <= now:
+            return False
+        # The end of a backfill is told once no event is unfinished, which a busy table could put
+        # off for ever. But an event that waits for a retry mustn't hold up the others.
+        return not self._ended_backfill() or self.ledger.next_retry < inf
+
+    def _deliver(self) -> None:
+        self._is_occupied, self._reading.idle_since = True, None
+        self._commits.note_events()
+        self._watch_calls()
+        take, handled = self.sink.take, self.ledger.handled
+        for entries in self.hand_out():
+            if (outcome := take(entries)) is Call.HANDLED:
+                handled(entries)
+            elif outcome is not None:
+                self.settle(entries, outcome)
+                self._report_errors()
+                if outcome is Call.NOT_MADE:  # The next turn finds out why.
+                    break
+
+    def _ended_backfill(self) -> Backfilled | None:
+        may_tell = self._reading.has_given_a_page and not self.lot.stored
+        return self.source.owed_call if may_tell else None
+
+    def _tell_of(self, backfill: Backfilled) -> None:
+        self._is_occupied, self._reading.idle_since = True, None
+        self._commits.hurry()
+        self._watch_calls()
+        with self.calls.during(backfill, is_timed=False):
+            outcome = self.sink.backfilled(backfill.generation)
+        if outcome is Call.HANDLED:
+            backfill.done()
+        elif isinstance(outcome, Failed):
+            self.life.errors += outcome.errors
+            self.life.fail(outcome.errors[0])
+
+    def _commit(self, now: float) -> float:
+        checkpoint = self.checkpoint
+        if now >= self._progress_due:
+            self._progress_due = now + PROGRESS_EVERY if self.source.mark_progress() else inf
+            if not (checkpoint and checkpoint.store.saves_progress):
+                return now
+        self._is_occupied = checkpoint is not None
+        with self._using_store():
+            if checkpoint:
+                self.sink.commit(checkpoint.save)
+            # Counted from the end, or a slow store would leave no time for events.
+            self._commits.done(self.clock.now() + self.sink.commit_every)
+        return now
+
+    def _commit_for_the_last_time(self) -> CheckpointError | None:
+        try:
+            if self.checkpoint and self.is_open:
+                self.source.mark_progress()
+                self.checkpoint.close(self.sink.commit)
+        except CheckpointError as error:
+            self.life.crash(error)
+            return error
+        finally:
+            self.has_made_last_save = True
+        return None
+
+    def _load(self, now: float) -> float:
+        assert self.checkpoint is not None
+        self._is_occupied = True
+        with self._using_store():
+            if self.checkpoint.load():
+                self.ledger.clear()
+                self._reading.start_over()
+                self._must_retry_parked = True
+        return now
+
+    @contextlib.contextmanager
+    def _using_store(self) -> Iterator[None]:
+        try:
+            yield
+        except SourceError as error:
+            self.store_failed(error)
+        except CheckpointError as error:
+            if not self.is_open:
+                raise
+            self.life.crash(error)
+
+    def _watch_calls(self) -> None:
+        if self.sink.is_watched:
+            self.calls.watch(self.name, self.config.stuck_after)
+
+    def _report_errors(self) -> None:
+        while self.life.errors:
+            self._is_occupied = True
+            self._errors_reported += 1
+            self.report(self.life.errors.popleft())
+
+    # Any thread may use the rest. None waits or runs the user's code, so a signal handler may too.
 
     @property
     def ending(self) -> Ending | None:
-        """Why the run has ended, or ``None`` if it hasn't. It may not have closed yet."""
-        return self._scheduler.ending
+        return self.life.ended.get(None)
 
     @property
-    def failure(self) -> DynapollError | None:
-        """The first handler failure that called for a stop, even if the run had ended already."""
-        return self._scheduler.failure
+    def is_busy(self) -> bool:
+        """Whether a stop must wait for the user's code or the store."""
+        return self._is_occupied or self.ledger.running > 0
 
     @property
     def stats(self) -> Stats:
-        """A snapshot of the run's counts and present state."""
-        # While another process may hold the checkpoint, and until this run has loaded it again, the
-        # source's position is out of date. The figures that depend on it are left out.
+        # Until a standby has loaded the checkpoint, its position is out of date.
         is_outdated = self._narrator.is_standing_by or (
-            not self.ending and self.checkpoint.standing is Standing.STANDING_BY
+            not self.ending and self._standing() is Standing.STANDING_BY
         )
-        scheduler = self._scheduler
         return Stats(
-            polls=scheduler.polls,
-            events=scheduler.events,
-            late_events=scheduler.late_events,
-            errors=self.errors,
-            last_success=scheduler.last_success,
+            polls=self._reading.polls,
+            events=self.ledger.events,
+            late_events=self.ledger.late_events,
+            errors=self._errors_reported,
+            last_success=self._reading.last_success,
             lag=self.source.lag,
             standing_by=is_outdated and not self.ending,
-            parked=len(self.ledger.lot.stored),
+            parked=len(self.lot.stored),
             unfinished=0 if is_outdated else self.ledger.unfinished,
             behind=None if is_outdated else self.source.behind,
             handling_for=self.calls.longest(),
             backfilled=None if is_outdated else self.source.backfilled,
         )
 
-    @property
-    def is_busy(self) -> bool:
-        """Whether a stop must wait for a callback or a store before the run can begin to close."""
-        return self._scheduler.phase in _BUSY or self._scheduler.calls_out > 0
+    def may_start(self) -> bool:
+        """Returns whether a call may begin: the run hasn't ended, and still has its checkpoint."""
+        is_current = self._standing() is Standing.CURRENT
+        return is_current and not self.life.ended and real_monotonic() < self.deadline
 
-    def start(self) -> None:
-        """Starts the run's thread. If that fails, closes the run and raises the exception."""
-        try:
-            open_runs.add(self)
-            self._thread.start()
-            self._clock.watch(self._thread)
-        except BaseException:  # Ctrl-C, or the thread could not be started.
-            self.stop(StopReason.STOPPED)
-            self.close_if_threadless()
-            raise
-
-    def stop(self, reason: StopReason) -> None:
-        """Ends the run, so that no further event starts. An earlier reason is kept.
-
-        Doesn't wait, and runs none of the user's code, so it is safe in a signal handler.
-        """
-        self._scheduler.stop(reason)
-        self.wake()
+    def stop(self, reason: StopReason = StopReason.STOPPED) -> None:
+        self.life.stop(reason)
+        self.waker.wake()
 
     def finish(self) -> None:
-        """Asks the run to deliver everything that is stored by now, and then end. Doesn't wait."""
-        self.checkpoint.finish()
-        self._scheduler.finish()
-        self.wake()
+        """Asks the run to deliver everything that is stored by now, and then end."""
+        if self.checkpoint:
+            self.checkpoint.keeper.is_impatient = True
+        self._reading.finish()
+        self.waker.wake()
 
     def abandon(self) -> None:
-        """Stops the run, and lets it close without waiting for its workers' calls to return."""
-        self.is_abandoned = True
-        self._scheduler.abandon()
-        self.stop(StopReason.STOPPED)
-
-    def retry_parked(self) -> None:
-        """Asks for one more try of each parked event: those set aside after a handler failed."""
-        self._scheduler.retry_parked()
-        self.wake()
-
-    def wake(self) -> None:
-        """Wakes the run's thread, so that it asks the scheduler for a step again."""
-        self._waker.wake()
-
-    def tell(self, error: DynapollError) -> None:
-        """Queues an error of the checkpoint for reporting. A ``CheckpointError`` ends the run."""
-        self._scheduler.tell(error, pause=False)
-        self.wake()
-
-    def store_failed(self, error: SourceError) -> None:
-        """Queues a temporary failure of the checkpoint's store, to report and back off from."""
-        self._scheduler.tell(error, pause=True)
-        self.wake()
-
-    def wait(self, timeout: float | None) -> bool:
-        """Waits up to ``timeout`` seconds for the run to close, and returns whether it has.
-
-        Doesn't wait if that would deadlock: on the run's own thread, or in a signal handler that
-        interrupted a call of ``wake``.
-        """
-        needed = self._waker.has_caller or threading.current_thread() is self._thread
-        return self.closed.wait(0 if needed else timeout)
-
-    def close_if_threadless(self) -> None:
-        """Closes a stopped run on the calling thread, unless the run's thread has begun its work.
-
-        This covers a thread that was never started, or whose start was interrupted. If that thread
-        does begin later, it returns at once.
-        """
-        if self._closer_lock.acquire(blocking=False):
-            self._close()
-
-    # The destination uses these.
-
-    def settle(self, entry: Entry, outcome: Outcome) -> Sequence[DynapollError]:
-        """Records how the handling of one event went, and returns the errors to report."""
-        return self._scheduler.settle(entry, outcome, self._clock.now())
-
-    def sleep(self) -> None:
-        """Blocks until ``wake`` is called. Only the run's thread may call this."""
-        self._waker.sleep(self._clock, None)
+        self.life.is_abandoned = True
+        self.stop()
 
     def crash(self, cause: BaseException) -> None:
-        """Reports ``cause``, and ends the run with ``SOURCE_ERROR`` over any earlier reason."""
-        error = cause if isinstance(cause, DynapollError) else unexpected(cause)
-        self._scheduler.crash(error)
-        self._destination.report(error)
+        self.life.crash(cause if isinstance(cause, DynapollError) else unexpected(cause))
+        self.waker.wake()
 
-    # The rest is the work of the run's thread, and the jobs that it gives to other threads.
+    def retry_parked(self) -> None:
+        self._must_retry_parked = True
+        self.waker.wake()
 
-    def _main(self) -> None:
-        if not self._closer_lock.acquire(blocking=False):
-            return
-        with self._destination.thread_scope():
-            try:
-                while self.take_step():
-                    pass
-            except BaseException as cause:
-                self.crash(cause)
-                while self.ledger.workers > 1 and self.take_step():
-                    # The workers' calls must still return, and their failures be reported.
-                    pass
-            finally:
-                # If a callback forked and this is the child, the run is marked as closed already,
-                # and must not be saved or announced a second time.
-                if not self.closed.is_set:
-                    self._close()
+    def settle_later(self, entries: list[Entry], outcome: Outcome) -> None:
+        self._outcomes.append((entries, outcome))
+        self.waker.wake()
 
-    def take_step(self) -> bool:
-        """Carries out the scheduler's next step. Returns False when the run should be closed.
+    def _standing(self) -> Standing:
+        checkpoint = self.checkpoint
+        return checkpoint.standing if checkpoint and self.is_open else Standing.CURRENT
 
-        The run's thread calls this in a loop. A test may call it instead of ``start``, to go
-        through a run one step at a time.
-        """
-        scheduler, destination = self._scheduler, self._destination
-        step = scheduler.next_step(now := self._clock.now())
-        self._narrator.step(scheduler.phase, now)
-        match step:
-            case Sleep(until):
-                self._waker.sleep(self._clock, until)
-            case Send() as send:
-                self._readers.send(send, len(scheduler.lanes.sent))
-            case Do.LOAD:
-                destination.prepare()
-                destination.use_store(self._load)
-            case Do.DELIVER:
-                self._watch_calls()
-                destination.deliver(scheduler.hand_out(self._clock.now))
-            case Do.DISPATCH:
-                self._watch_calls()
-                for entry in scheduler.hand_out(self._clock.now):
-                    self._dispatch(entry)
-            case Backfilled():
-                self._watch_calls()
-                destination.on_handlers_thread(partial(self._call_on_backfilled, step))
-            case Do.SAVE:
-                destination.use_store(self.checkpoint.save)
-            case Report(error):
-                destination.report(error)
-            case Do.WARN_OF_HOLD:
-                logger.warning(
-                    "Polling %s is on hold: on_event has no receiver. connect() keeps only a weak "
-                    "reference, so a lambda or local function vanishes at once. "
-                    "Use subscribe(), or connect(..., weak=False).",
-                    self.name,
-                )
-            case Do.CLOSE:
-                return False
-        return True
+    def _answer(self, send: Send, reply: Reply) -> None:
+        if not self.life.ended:
+            self._reading.replies.append((send, reply))
+            self.waker.wake()
 
-    def _load(self) -> None:
-        if self.checkpoint.load():
-            self._scheduler.start_over()
-
-    def _watch_calls(self) -> None:
-        """Starts the thread that logs stuck handlers, unless it is running already.
-
-        The body of a ``for`` loop (the destination whose ``on_failure`` is ``None``) isn't watched,
-        since its user may rightly take any time to ask for the next event.
-        """
-        if self._stop_watching is None and self._destination.on_failure is not None:
-            self._stop_watching = threading.Event()
-            watch = partial(self.calls.watch, self.pace.stuck_after, self._stop_watching)
-            threading.Thread(target=watch, name=f"dynapoll-{self.name}-watch", daemon=True).start()
-
-    def _dispatch(self, entry: Entry) -> None:
-        try:
-            self._workers.submit(partial(self._call_on_worker, entry), self._scheduler.calls_out)
-        except RuntimeError:  # No thread could be started, which ends the run.
-            self._scheduler.call_returned(entry, Call.NOT_MADE)
-            raise
-
-    def _call_on_worker(self, entry: Entry) -> None:
-        """Handles one event on a worker thread, and queues the outcome for the scheduler."""
-        outcome: Outcome = Call.NOT_MADE
-        me = threading.get_ident()
-        try:
-            # Since the event was handed out, the run may have been stopped, or may have lost a
-            # shared checkpoint to another process.
-            if self.checkpoint.admit() and not self.ending:
-                self.calls.running[me] = entry.event, real_monotonic()
-                outcome = self._destination.call(entry)
-        except BaseException as cause:
-            outcome = Failed([cause], is_fatal=True)
-        self.calls.end(me)
-        self._scheduler.call_returned(entry, outcome)
-        self.wake()
-
-    def _call_on_backfilled(self, call: Backfilled) -> None:
-        if self.ending or not self.checkpoint.admit():
-            return
-        self.calls.running[me := threading.get_ident()] = call, real_monotonic()
-        try:
-            outcome = self._destination.call_on_backfilled(call)
-        finally:
-            self.calls.running.pop(me, None)
-        for error in self._scheduler.settle_backfilled(call, outcome):
-            self._destination.report(error)
-
-    def _answer(self, send: Send, outcome: ReadResult | SourceError) -> None:
-        """Queues a read's outcome for the scheduler. One that comes after the end is dropped."""
-        if not self.ending:
-            self._scheduler.answer(send, outcome)
-            self.wake()
-
-    def _close(self) -> None:
-        try:
-            self._readers.dismiss()
-            self._workers.dismiss(wait=not self._scheduler.calls_out)
-            self._warn_of_parked()
-            if self._stop_watching is not None:
-                self._stop_watching.set()
-            if self.ending is not None:
-                self._narrator.end(self.ending)
-            self._destination.wrap_up()
-        finally:
-            open_runs.discard(self)
-            self.closed.set()
-
-    def _warn_of_parked(self) -> None:
-        has_read_all = self.ending and self.ending.reason in {StopReason.FINISHED, StopReason.IDLE}
-        if has_read_all and (count := len(self.ledger.lot.stored)):
-            logger.warning(
-                "Polling %s has ended with %s parked. Each start on its checkpoint tries again.",
-                self.name,
-                "1 event" if count == 1 else f"{count:,} events",
-            )
+    def _lease_failed(self, error: DynapollError) -> None:
+        if isinstance(error, CheckpointError):
+            self.life.crash(error)
+        else:
+            self.life.errors.append(error)
+        self.waker.wake()
 
 
-def log_error(error: DynapollError) -> None:
-    """Logs an error that nobody listens for. A read that will be tried again is only a warning."""
-    if isinstance(error, SourceError) and error.retry_in is not None:
-        logger.warning("%s Trying again in %.3g s.", error, error.retry_in)
-    else:
-        logger.error("%s", error, exc_info=None if isinstance(error, SourceError) else error)
-
-
-def _abandon_runs() -> None:
-    """Marks every open run as closed, in a child process that has just been forked.
-
-    The runs belong to the parent. The child has none of their threads, and must neither save their
-    checkpoints nor send ``on_stop`` for them.
-    """
+def _leave_runs_to_parent() -> None:
+    """Marks every run as closed in a forked child, which must neither save nor announce them."""
     while open_runs:
         run = open_runs.pop()
-        # A thread of the parent may have held the old waker's lock, which would never be released.
-        run._waker = Waker(set())
-        run._closer_lock.acquire(blocking=False)
+        run.waker.after_fork()
         run.abandon()
         run.closed.set()
 
 
-def _stop_at_exit() -> None:
-    """Stops every open run as the process exits, and waits a limited time for each to close.
-
-    This saves their checkpoints. It also lets callbacks return, which matters because Python aborts
-    if it shuts down while a daemon thread is in the middle of a ``print``.
-    """
-    runs, deadline = open_runs.copy(), real_monotonic() + _EXIT_WAIT
-    for run in runs:
-        run.stop(StopReason.STOPPED)
-    for run in runs:
-        run.wait(deadline - real_monotonic())
-
-
-in_child(_abandon_runs)
-atexit.register(_stop_at_exit)
+in_child(_leave_runs_to_parent)

@@ -1,29 +1,20 @@
-"""Logs the milestones of a run, so that an operator can tell what a poller is doing.
-
-A *run* is one stretch of polling. Its milestones are where it starts, when it *stands by* (because
-another process may hold the shared checkpoint), when it takes the checkpoint over, how its
-*backfill* (the delivery of a table's existing items) is going, and why it stopped. Every line goes
-to the ``dynapoll`` logger at level INFO.
-"""
+"""Logs a run's milestones, so that an operator can tell what it is doing."""
 
 import logging
 from collections.abc import Callable
+from math import inf
 from typing import Any
 
-from dynapoll._util.text import printable
-from dynapoll.checkpoints.run_state import RunState
-from dynapoll.run.scheduler import Ending, Phase
+from dynapoll.errors import DynapollError, SourceError
+from dynapoll.run.life import Ending, State
 from dynapoll.run.source import Source, StopReason
+from dynapoll.run.state import SAVED, RunState
 
 logger = logging.getLogger("dynapoll")
 
-# The seconds between lines about a backfill.
-_PROGRESS_EVERY = 30.0
-# A *phase* is what the scheduler last told the run to do. The run is in one of the phases below
-# only while the checkpoint is its own. (HOLDING means that events wait until somebody listens.)
-_AT_WORK = (Phase.READING, Phase.HOLDING, Phase.DELIVERING, Phase.WAITING)
-# Every StopReason must be here. Otherwise ``end`` raises KeyError while the run is closing, and a
-# poller then skips its last save and its on_stop.
+_BACKFILL_LINE_EVERY = 30.0
+# Long enough for a program that starts polling and then subscribes, on a busy machine.
+_HOLD_WARNING_AFTER = 3.0
 _WHY_IT_STOPPED = {
     StopReason.COMPLETED: "the workflow completed",
     StopReason.FAILED: "the workflow failed",
@@ -39,34 +30,21 @@ _WHY_IT_STOPPED = {
 
 
 class Narrator:
-    """Watches the steps of one run, and logs each milestone when it is reached.
-
-    The run calls this on its own thread. Other threads only read ``is_standing_by``.
-    """
-
-    def __init__(self, source: Source[Any], state: RunState, note: Callable[[str], None]) -> None:
-        """``note`` is called with the few lines that should also be shown at a terminal.
-
-        Those are the lines about standing by, taking over, and a starting point that was ignored.
-        """
-        self._name = printable(source.name, 80)
-        self._source = source
-        self._state = state
-        self._note = note
-        self._has_started = False
-        # True from when the run stands by until its first step in one of the ``_AT_WORK`` phases.
-        # The checkpoint has usually been loaded by then, but not always: a run that regains it
-        # while workers are still in calls is WAITING for those first, and loads afterwards.
+    def __init__(
+        self, name: str, source: Source[Any], state: RunState, note: Callable[[str], None]
+    ) -> None:
+        self._name, self._source, self._state, self._note = name, source, state, note
+        # True from when the run stands by until it is running again.
         self.is_standing_by = False
-        # When to log the backfill's progress next, or None if no backfill is running.
-        self._progress_due: float | None = None
+        self._has_started = False
+        self._backfill_line_due: float | None = None
+        self._hold_warning_due: float | None = None
 
-    def step(self, phase: Phase, now: float) -> None:
-        """Logs any milestone that the run has reached. Called before each step is carried out."""
-        if phase is Phase.STANDING_BY and not self.is_standing_by:
-            self.is_standing_by, self._progress_due = True, None
+    def tell_of(self, state: State, now: float) -> None:
+        if state is State.STANDING_BY and not self.is_standing_by:
+            self.is_standing_by, self._backfill_line_due = True, None
             self._log("Standing by until the checkpoint is free…", is_note=True)
-        elif phase in _AT_WORK:
+        elif state is State.RUNNING:
             if self.is_standing_by:
                 self.is_standing_by = False
                 self._log("Took over the checkpoint, and is delivering.", is_note=True)
@@ -76,17 +54,37 @@ class Narrator:
         if self._has_started and not self.is_standing_by:
             self._log_backfill(now)
 
-    def end(self, ending: Ending) -> None:
-        """Logs why the run stopped, with the error if there was one."""
+    def tell_of_hold(self, is_held: bool, now: float) -> float:
+        """Warns once if events wait too long for a listener. Returns when to call again."""
+        if not is_held:
+            self._hold_warning_due = None
+        elif self._hold_warning_due is None:
+            self._hold_warning_due = now + _HOLD_WARNING_AFTER
+        elif now >= self._hold_warning_due:
+            self._hold_warning_due = inf
+            logger.warning(
+                "Polling %s is on hold: on_event has no receiver. connect() keeps only a weak "
+                "reference, so a lambda or local function vanishes at once. "
+                "Use subscribe(), or connect(..., weak=False).",
+                self._name,
+            )
+        return self._hold_warning_due or inf
+
+    def end(self, ending: Ending, parked: int) -> None:
+        if parked and ending.reason in {StopReason.FINISHED, StopReason.IDLE}:
+            logger.warning(
+                "Polling %s has ended with %s parked. Each start on its checkpoint tries again.",
+                self._name,
+                "1 event" if parked == 1 else f"{parked:,} events",
+            )
         why = "" if ending.error is None else f" {ending.error}"
         self._log(f"Stopped, because {_WHY_IT_STOPPED[ending.reason]}.{why}")
 
     def _log_start(self) -> None:
-        given = self._source.given_start  # Where the caller asked to start, as with ``since``.
-        # ``origin`` says what the run resumed from, and is None after a fresh start.
+        given = self._source.given_start
         if self._state.origin is None:
             self._log(f"Starting from {given or self._source.default_start}.")
-        elif given is not None and self._state.origin == RunState.SAVED:
+        elif given is not None and self._state.origin == SAVED:
             cure = "use another checkpoint"
             if self._source.partition_of is not None:  # A whole table, which can be rewound.
                 cure += " or 'dynapoll checkpoint rewind'"
@@ -97,14 +95,22 @@ class Narrator:
 
     def _log_backfill(self, now: float) -> None:
         if (count := self._source.backfilled) is None:
-            if self._progress_due is not None:
-                self._progress_due = None
+            if self._backfill_line_due is not None:
+                self._backfill_line_due = None
                 self._log("The backfill is complete.")
-        elif self._progress_due is None or now >= self._progress_due:
-            self._progress_due = now + _PROGRESS_EVERY
+        elif self._backfill_line_due is None or now >= self._backfill_line_due:
+            self._backfill_line_due = now + _BACKFILL_LINE_EVERY
             self._log(f"Backfilling: this run has delivered {count:,} items so far.")
 
     def _log(self, text: str, *, is_note: bool = False) -> None:
         logger.info("Polling %s. %s", self._name, text)
         if is_note:
             self._note(text)
+
+
+def log_error(error: DynapollError) -> None:
+    """Logs an error that nobody listens for. A read that will be tried again is only a warning."""
+    if isinstance(error, SourceError) and error.retry_in is not None:
+        logger.warning("%s Trying again in %.3g s.", error, error.retry_in)
+    else:
+        logger.error("%s", error, exc_info=None if isinstance(error, SourceError) else error)

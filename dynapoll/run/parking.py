@@ -1,11 +1,7 @@
-"""Holds a table's parked events, and converts them to and from the JSON kept in a checkpoint.
+"""Holds the *parked* events: those that were set aside in the checkpoint when a handler failed.
 
-To *park* an event is to set it aside after its handler has failed, so that polling can go on and
-the event can be tried again later. The whole event is stored, since the stream may have dropped it
-by then. Later events of the same *item* (the same partition key and sort key) are parked behind it,
-to keep that item's writes in order.
-
-``ledger.py`` decides when to park and when to retry. This module does no I/O.
+The whole event is stored, since the stream may have dropped it before its next try. Later events of
+the same *item* (the same partition key and sort key) are parked behind it, to keep their order.
 """
 
 import json
@@ -26,11 +22,7 @@ MOST_EVENTS, MOST_BYTES = 1000, 4 * 2**20
 
 
 class NoRoom(Exception):
-    """An event can't be parked, because a limit is reached or it can't be stored as JSON.
-
-    The lot is unchanged. The ledger then leaves the event unfinished and ends the run with a
-    ``ParkingError``, so the next run reads the event again.
-    """
+    """An event can't be parked, because a limit is reached or it can't be stored as JSON."""
 
 
 class ParkingLot:
@@ -85,11 +77,7 @@ class ParkingLot:
         error = self.stored[number].get("error")
         return None if error is None else str(error)
 
-    def has_failed(self, number: str) -> bool:
-        """Returns whether the event has itself failed, and isn't only behind another."""
-        return self.error(number) is not None
-
-    def note_failure(self, number: str, cause: BaseException) -> None:
+    def note_failure(self, number: str, cause: BaseException | None) -> None:
         """Records the exception from the latest try of an event that stays parked."""
         self.stored[number] = self.stored[number] | {"error": _error_text(cause)}
 
@@ -113,10 +101,6 @@ class ParkingLot:
 
 
 def _item_of(event: DynamoDbEvent) -> Hashable:
-    """Returns the item's partition key and sort key.
-
-    An event holds them as ``workflow_id`` and ``timestamp``, whatever the table calls them.
-    """
     return event.workflow_id, event.timestamp
 
 

@@ -1,25 +1,20 @@
 """Lets a source write a lane as a generator, which we call a *plan*.
 
-A *source* is what is polled, and a *lane* is one of its sequences of reads, with at most one in
-flight. The *engine* asks the source for each lane's next step, and carries that out (see
-``source.py``). Written as a generator, a lane reads like ordinary blocking code, yet does no I/O
-itself. A plan yields two kinds of value:
+A plan reads like ordinary blocking code, yet does no I/O itself. It yields two kinds of value:
 
-- A step that needs no request, such as ``Page`` or ``CaughtUp`` (``DECISIONS`` lists them all). The
-  ``yield`` evaluates to ``None``.
-- A request, which is any other object that the plan's own source knows how to turn into a read. The
-  ``yield`` evaluates to the reply.
+- A step that needs no request, such as ``Page`` or ``CaughtUp``.
+- A request, which is any other object that its source can turn into a read. The ``yield`` evaluates
+  to the reply. A request that fails is repeated, so a plan never sees a failure.
 
-A request that fails is repeated until it succeeds or the run ends, so a plan never sees a failure.
-
-To end its lane, a plan yields ``Retire``. It must never return: ``next_step`` would raise
-``StopIteration``, and the engine would end the whole run with ``SOURCE_ERROR``.
+To end its lane, a plan yields ``Retire``. It must never return.
 """
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, TypeAlias, TypeVar
 
-from dynapoll.run.source import DECISIONS
+from dynapoll.dynamodb import failures
+from dynapoll.errors import SourceError
+from dynapoll.run.source import DECISIONS, Read
 
 T = TypeVar("T")
 Plan: TypeAlias = Generator[Any, Any, T]
@@ -68,3 +63,35 @@ class PlanLane:
         self.failing = True
         if throttled:
             self._limit = max(self._limit // 4, 1)
+
+
+class PlanReads:
+    """Turns the requests of one run's plans into reads of DynamoDB.
+
+    Credentials that are rejected at the start are simply wrong. Once they have worked, they are
+    most likely being rotated, so the error is then reported as temporary.
+    """
+
+    def __init__(self) -> None:
+        self._has_read = False
+
+    def read(
+        self,
+        lane: PlanLane,
+        request: Callable[[], T],
+        take: Callable[[T], object],
+        *,
+        is_poll: bool,
+        cancel: Callable[[], None] = lambda: None,
+    ) -> Read:
+        """``take`` is given the request's result, and returns the reply to send to the plan."""
+
+        def accept(result: T) -> None:
+            self._has_read = True
+            lane.answer(take(result))
+
+        def failed(error: SourceError) -> SourceError:
+            lane.failed(throttled=error.code in failures.THROTTLED)
+            return failures.in_a_run(error, has_read=self._has_read)
+
+        return Read(request, accept, failed, is_poll, cancel)

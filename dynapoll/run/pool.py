@@ -1,8 +1,7 @@
 """Provides the small thread pool that makes a run's requests, or calls its handlers.
 
-A run (one stretch of polling) keeps slow jobs off its own thread, so that the thread is always free
-to react to a stop. Unlike those of ``ThreadPoolExecutor``, these threads are daemons, so a request
-that hangs can't keep the process from exiting.
+Unlike those of ``ThreadPoolExecutor``, its threads are daemons, so a request that hangs can't keep
+the process from exiting.
 """
 
 import contextlib
@@ -12,32 +11,20 @@ import threading
 from collections.abc import Callable
 from typing import TypeAlias
 
+from dynapoll.run.sync import Waker
+
 Job: TypeAlias = Callable[[], None]
+Scope: TypeAlias = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class Pool:
-    """A set of threads that grows on demand, and lasts until it is dismissed.
+    """A set of threads that grows on demand. A job must catch its own exceptions.
 
-    The pool has no limit of its own: it has as many threads as its caller has needed at once. Only
-    the run's thread calls its methods. A job must catch its own exceptions. One that escapes ends
-    its thread, which isn't replaced, and leaves the job in ``in_flight`` for ever.
+    Each thread spends its whole life inside ``with scope()``.
     """
 
-    def __init__(
-        self,
-        name: str,
-        in_flight: set[object],
-        scope: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
-    ) -> None:
-        """Makes a pool with no threads yet. Each thread will be called ``name``.
-
-        Each job is kept in ``in_flight`` from its submission until it returns, so that a test's
-        ``ManualClock`` can wait for it before moving time on. Each thread spends its whole life
-        inside ``with scope()``.
-        """
-        self._name = name
-        self._in_flight = in_flight
-        self._scope = scope
+    def __init__(self, name: str, waker: Waker, scope: Scope = contextlib.nullcontext) -> None:
+        self._name, self._in_flight, self._scope = name, waker.in_flight, scope
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
 

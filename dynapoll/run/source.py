@@ -1,29 +1,30 @@
-"""Defines what the engine needs from a *source*, which is anything that can be polled.
+"""Defines a *source*, which is anything that can be polled: a workflow, a table or a feed.
 
-A workflow, a whole table and a changes feed each have a source. It holds the position of one *run*
-(one stretch of polling), and decides what to read next. The engine does the acting: it calls
-``Source.next_step``, carries out the step that is returned, and asks again. The steps are the small
-classes in this module, from ``Read`` to ``End``.
+A source holds one run's position, and decides what to read next. The run calls ``next_step``,
+carries out the step, and asks again. The steps are the small classes from ``Read`` to ``End``, and
+their times are seconds on the run's clock.
 
 A source has one or more named *lanes*. Each is an independent sequence of steps with at most one
-read in flight, such as the reads of one shard of a stream. A simple lane repeats ``Read``,
-``Page``, ``CaughtUp``. The times in steps are seconds on the run's clock, like ``now``.
+read in flight, such as the reads of one shard. A simple lane repeats ``Read``, ``Page``,
+``CaughtUp``.
 
 Only ``Read.request`` does I/O, and it must touch none of the source's state. That is why a run can
 be stopped and saved while a request hangs, and why a reply that comes too late changes nothing.
-
-An event is *finished* once it has been handled, skipped, or *parked* (set aside in the checkpoint
-after its handler failed). A *backfill* delivers the items that a table already holds.
 """
 
+import abc
 import enum
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from math import inf
-from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import attrs
 
+from dynapoll.checkpoints.delta import Delta, copy_state, diff
 from dynapoll.errors import DynapollError, SourceError
+
+# The type of a source's events.
+E = TypeVar("E")
 
 
 class StopReason(enum.Enum):
@@ -50,17 +51,6 @@ class StopReason(enum.Enum):
     RECEIVER_ERROR = "receiver_error"
     SOURCE_ERROR = "source_error"
     DISPOSED = "disposed"
-
-
-class Event(Protocol):
-    """The one thing that the engine needs from an event."""
-
-    @property
-    def event_type(self) -> str | None:
-        """The name that ``event_types`` filters match, if the event has one."""
-
-
-E = TypeVar("E", bound=Event)
 
 
 @attrs.frozen
@@ -172,14 +162,9 @@ class Notice:
 
 @attrs.frozen
 class End:
-    """A step that ends the run, once the events that have already been read are finished.
+    """A step that reports any error at once, and ends the run when every event is finished.
 
-    ``error``, if there is one, is reported at once. No lane is asked for a step while those events
-    are being finished.
-
-    Even so, a source must be ready to be asked again, because two things cancel an ``End`` that is
-    still waiting for its events. A new ``finish()`` cancels one that has no error, since that call
-    is owed a read of its own. Restoring the source from a regained checkpoint cancels any.
+    The source may yet be asked again, since a new ``finish()`` cancels an ``End`` with no error.
     """
 
     reason: StopReason
@@ -195,11 +180,7 @@ SourceStep: TypeAlias = (
 
 @attrs.frozen
 class Backfilled:
-    """A call of the user's ``on_backfilled`` that is still to be made, since a backfill has ended.
-
-    ``generation`` identifies the backfill, and is passed to the user's function. The engine calls
-    ``done`` once that function has returned, so that the source can record that.
-    """
+    """The end of a backfill, of which the sink has yet to hear. Call ``done`` once it has."""
 
     generation: int
     done: Callable[[], None]
@@ -210,147 +191,73 @@ class Backfilled:
         return f"the end of the backfill {self.generation}"
 
 
-@attrs.frozen
-class Kind:
-    """Describes one kind of source to the code that inspects and edits saved checkpoints.
+class Source(abc.ABC, Generic[E]):
+    """Holds one run's position in what it polls, and decides each lane's next step."""
 
-    That code has only the stored JSON, and no running source to ask.
-    """
-
-    # The words that complete "The checkpoint is of …", such as "one workflow".
+    # What thread names and log lines call it.
     name: str
-    # A key that only this kind of source has in its ``identity``, by which the kind is recognised.
-    marker: str
-    # What a message calls the value of that key.
-    noun: str
-    # Returns (label, value) pairs that describe a saved state. Raises if the state is damaged.
-    describe: Callable[[dict[str, Any]], Iterable[tuple[str, object]]]
-    # Returns the server's time before which a saved state has handled every write. None if this
-    # kind can't tell.
-    handled_through: Callable[[dict[str, Any]], float] | None = None
-    # Works out how to move a checkpoint back, without storing anything. None if this kind can't. It
-    # is given the identity, the state, where to go, how many events are parked, and the settings
-    # from flags. It returns the new state and a description of the effect, or raises a
-    # ``DynapollError`` that says why the rewind is refused.
-    rewind: (
-        Callable[
-            [Mapping[str, Any], dict[str, Any], str, int, Mapping[str, Any]],
-            tuple[dict[str, Any], str],
-        ]
-        | None
-    ) = None
-    # Returns a saved state in which on_backfilled is no longer owed, or None if it wasn't.
-    cancel_on_backfilled: Callable[[dict[str, Any]], dict[str, Any] | None] = lambda state: None
-
-
-class Source(Protocol[E]):
-    """Holds one run's position in what it polls, and decides each lane's next step.
-
-    One thread uses a source at a time, so it needs no lock. The exceptions are ``lag``, ``behind``
-    and ``backfilled``, which any thread may read at any time.
-    """
+    # The values that say what is polled. A checkpoint fits only the same identity.
+    identity: Mapping[str, str | None]
+    # Where the caller asked to start, and where it starts otherwise. Both follow "Starting from".
+    given_start: str | None = None
+    default_start: str
 
     @property
-    def name(self) -> str:
-        """The name to use for this source in thread names and log lines."""
-
-    @property
-    def is_in_dynamodb(self) -> bool:
-        """Whether the run's settings say where DynamoDB is, so that a checkpoint can use them too.
-
-        This is False for a feed, which is read over HTTP.
-        """
-
-    @property
-    def partition_of(self) -> Callable[[E], Hashable] | None:
-        """A function that returns an event's partition key, or ``None`` if there is one order.
-
-        Only a source with this function can have several workers, or park events. With several
-        workers, events of different partition keys may finish out of order.
-        """
-
-    @property
-    def identity(self) -> Mapping[str, str | None]:
-        """The values that identify what is polled. A checkpoint fits only the same identity."""
-
-    @property
+    @abc.abstractmethod
     def lanes(self) -> Collection[str]:
         """The names of the lanes to start with. At least one of them must never retire."""
 
+    @abc.abstractmethod
+    def next_step(self, lane: str, now: float) -> SourceStep[E]:
+        """Unless the sink reads ahead, this is called only when every event is finished."""
+
+    @abc.abstractmethod
+    def finish(self, reason: StopReason, now: float) -> None:
+        """Asks for one complete read that begins after this call, and then an ``End``."""
+
+    @abc.abstractmethod
+    def snapshot(self) -> dict[str, Any] | None:
+        """Returns the position after the finished events, as JSON values, if there is one yet."""
+
+    def changes(self, saved: dict[str, Any]) -> Delta | None:
+        """Returns the delta since ``saved``, if any. The next call may assume it was applied."""
+        state = self.snapshot()
+        return None if state is None or state == saved else diff(saved, copy_state(state))
+
+    @abc.abstractmethod
+    def restore(self, state: dict[str, Any], /) -> None:
+        """Resumes from a snapshot, even in the middle of a run. Raises if it is damaged."""
+
+    @abc.abstractmethod
+    def start_over(self) -> None:
+        """Returns to the state that it was made in, as when its first events were rolled back."""
+
+    @abc.abstractmethod
+    def carry_on(self, previous: Self) -> None:
+        """Resumes from where the source of an earlier run stopped."""
+
+    # Only a table overrides the rest. Any thread may read the three members of ``Stats``.
+
+    # Returns an event's partition key. Without this, all events have one order, and so there can
+    # be no workers and no parking.
+    partition_of: Callable[[E], Hashable] | None = None
+
     @property
     def lag(self) -> float | None:
-        """The seconds from the last event's write to its delivery, or ``None`` if unknown."""
+        return None
 
     @property
     def behind(self) -> float | None:
-        """The seconds since the latest moment up to which every write is finished, or ``None``."""
+        return None
 
     @property
     def backfilled(self) -> int | None:
-        """How many items this run's backfill has delivered, or ``None`` if none is running."""
+        return None
 
     @property
     def owed_call(self) -> Backfilled | None:
-        """The call of ``on_backfilled`` that is still to be made for an ended backfill, if any.
+        return None
 
-        The engine makes the call once no event is unfinished or parked.
-        """
-
-    @property
-    def mark_progress(self) -> Callable[[], None] | None:
-        """A function that records the source's progress in the state to be saved, or ``None``.
-
-        The progress is the latest moment up to which every write is finished, as in ``behind``.
-        Saving it lets an operator see from the checkpoint how far behind the run is. The engine
-        calls the function periodically and at the end. A source that can't tell has ``None``.
-        """
-
-    @property
-    def given_start(self) -> str | None:
-        """Where the caller asked to start, in words that follow "Starting from", or ``None``."""
-
-    @property
-    def default_start(self) -> str:
-        """Where the source starts if the caller didn't say, worded like ``given_start``."""
-
-    def next_step(self, lane: str, now: float) -> SourceStep[E]:
-        """Returns the next step of the named lane.
-
-        With one worker, this is called only when every event of the previous page is finished. With
-        more, it may be called while events are still being handled.
-        """
-
-    def finish(self, reason: StopReason, now: float) -> None:
-        """Asks the source for one complete read that begins after this call, then an ``End``."""
-
-    def snapshot(self) -> dict[str, Any] | None:
-        """Returns the position to save, as JSON values, or ``None`` if there is none to keep yet.
-
-        The position covers the events that are finished, and not those that have only been read.
-        """
-
-    @property
-    def changes(self) -> Callable[[dict[str, Any]], dict[str, Any] | None] | None:
-        """A function that finds what to save faster than comparing whole snapshots, or ``None``.
-
-        The function is given the state that was last saved. It returns the delta from there to the
-        present state (see ``checkpoints/delta.py``), or ``None`` if nothing has changed. Its next
-        call may assume that this delta has been applied.
-        """
-
-    def restore(self, state: dict[str, Any], /) -> None:
-        """Resumes from a snapshot, which overrides any ``since``. Raises if the state is damaged.
-
-        This may be called again in the middle of a run, after a shared checkpoint has been
-        regained. The run then discards every read in flight.
-        """
-
-    def start_over(self) -> None:
-        """Returns the source to the state that it was made in.
-
-        A shared checkpoint calls this in place of ``restore`` when it must load again and nothing
-        has ever been saved, as when the database transaction of the first events was rolled back.
-        """
-
-    def carry_on(self, previous: Self) -> None:
-        """Resumes from where ``previous``, the source of an earlier run that has ended, stopped."""
+    def mark_progress(self) -> bool:
+        """Puts ``behind`` in the position, for an operator to see. Returns whether it can."""
+        return False

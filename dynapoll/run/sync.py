@@ -1,25 +1,22 @@
 """Provides the synchronisation tools that are safe in a signal handler or a weakref callback.
 
 Such code can interrupt its own thread at any point. If it then took a lock that the thread was
-already holding, it would deadlock, and even ``threading.Event`` has a lock inside. So code that
-stops or wakes a run (one stretch of polling) may use only the classes here, and those methods of
-``Scheduler`` that just record a request, such as ``stop`` and ``finish``.
+already holding, it would deadlock, and even ``threading.Event`` has a lock inside.
 
-Threads are told apart by ``threading.get_ident()``, which is looked up at each call. A
-``threading.local`` wouldn't do: one that was made before gevent patched ``threading`` would be
-shared by all the greenlets of a thread.
+Threads are told apart by ``threading.get_ident()``. A ``threading.local`` wouldn't do: one that was
+made before gevent patched ``threading`` would be shared by all the greenlets of a thread.
 """
 
+import _thread
 import contextlib
 import threading
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator
 from math import inf
 
 from dynapoll._util.monotonic import real_monotonic
-from dynapoll.run.clock import Clock
 
-# On Windows before Python 3.14, Ctrl-C can't interrupt a wait on a lock. So a wait that may be on
-# the main thread is cut into slices of this many seconds, and Ctrl-C takes effect between two.
+# A signal doesn't always interrupt a wait on a lock, and on Windows it never does. So a wait on the
+# main thread is cut into slices of this many seconds, and the handler runs between two.
 WAIT_SLICE = 0.1
 
 
@@ -49,25 +46,21 @@ class Section:
                 self.threads.discard(me)
 
 
-class Waker(threading.Event):
-    """The event that a run's thread sleeps on. Change the run's state first, then call ``wake``.
+class Waker:
+    """Holds the event that a run's loop sleeps on. Change the run first, and then call ``wake``."""
 
-    Use ``wake`` and ``sleep``, and not the inherited methods, which take the event's lock. If a
-    signal handler calls ``wake`` while its thread is already inside this object, the lock may be
-    held. So that call only sets a flag. An interrupted ``wake`` sees the flag, and sets the event
-    once more. An interrupted ``sleep`` doesn't look at the flag. Only a run's own thread sleeps,
-    and Python runs signal handlers on the main thread, so only a weakref callback can interrupt a
-    sleep. Its change is seen when that sleep ends.
-    """
+    def __init__(self) -> None:
+        # A manual clock lets time pass only once these are at rest: the thread that is turning the
+        # loop, and the reads and calls under way, each of which will wake it.
+        self.thread: threading.Thread | None = None
+        self.in_flight: set[object] = set()
+        self.after_fork()
 
-    def __init__(self, in_flight: Set[object]) -> None:
-        super().__init__()
-        # The reads and handler calls under way, each of which will wake the run when it ends. A
-        # test's clock (``dynapoll.testing.ManualClock``) waits for them before it lets time pass.
-        self.in_flight = in_flight
-        # The threads that are inside ``wake`` or ``sleep``, and so may hold the event's lock.
+    def after_fork(self) -> None:
+        """Makes a new event, since a thread of the parent may have held the old one's lock."""
+        self.event = threading.Event()
+        # The threads that may hold the event's lock.
         self._users: set[int] = set()
-        self._owed = False
 
     @property
     def has_caller(self) -> bool:
@@ -76,26 +69,28 @@ class Waker(threading.Event):
 
     def wake(self) -> None:
         """Ends the current sleep or, if there is none, makes the next one return at once."""
-        self._owed = True
-        me = threading.get_ident()
-        while self._owed and me not in self._users:
-            try:
-                self._users.add(me)
-                self._owed = False
-                self.set()
-            finally:
-                self._users.discard(me)
-
-    def sleep(self, clock: Clock, deadline: float | None) -> None:
-        """Blocks until ``wake`` is called or ``clock`` reaches ``deadline``, if there is one.
-
-        The event is cleared on return, so the caller must look at its state again afterwards.
-        """
-        me = threading.get_ident()
+        if (me := threading.get_ident()) in self._users:
+            # This thread may hold the lock, so another must wait for it. ``threading.Thread`` has
+            # locks of its own. No thread can be started while Python exits.
+            with contextlib.suppress(RuntimeError):
+                _thread.start_new_thread(self.event.set, ())
+            return
         try:
             self._users.add(me)
-            clock.wait_until(self, deadline)
-            self.clear()
+            self.event.set()
+        finally:
+            self._users.discard(me)
+
+    def sleep(self, seconds: float, on_waking: Callable[[], None] = lambda: None) -> None:
+        """Waits for ``wake``, for at most this long. The caller must then look at the run again."""
+        me, end = threading.get_ident(), real_monotonic() + seconds
+        most = WAIT_SLICE if me == threading.main_thread().ident else threading.TIMEOUT_MAX
+        try:
+            self._users.add(me)
+            while (left := end - real_monotonic()) > 0 and not self.event.wait(min(left, most)):
+                pass
+            on_waking()
+            self.event.clear()
         finally:
             self._users.discard(me)
 

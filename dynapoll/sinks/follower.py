@@ -1,16 +1,12 @@
-"""Defines ``Follower``, the iterator that ``follow``, ``follow_table`` and their like return.
-
-It is the public face of one *run* (one stretch of polling) whose events go to a ``for`` loop. The
-work of passing events from the polling thread to the loop is in ``delivery/loop.py``.
-"""
+"""Defines ``Follower``, the iterator that ``follow`` and ``follow_table`` return."""
 
 from collections.abc import Iterator
 from typing import Generic, Self
 
-from dynapoll.run.loop import logger
+from dynapoll.run.narration import logger
 from dynapoll.run.source import E, StopReason
 from dynapoll.run.stats import Stats
-from dynapoll.sinks.loop import Loop
+from dynapoll.sinks.iteration import Iteration
 
 
 class Follower(Generic[E]):
@@ -25,12 +21,11 @@ class Follower(Generic[E]):
     and a later loop gets no events and logs a warning.
     """
 
-    def __init__(self, loop: Loop[E]) -> None:
-        self._loop, self._run = loop, loop.run
-        self._calls = loop.calls
+    def __init__(self, sink: Iteration[E]) -> None:
+        self._foreground, self._run = sink.foreground, sink.run
         # Only the follower refers to this generator. So when the follower is dropped, Python closes
         # the generator, and that stops the run.
-        self._events = loop.events()
+        self._events = sink.events()
         self._in_with = self._was_left = False
 
     @property
@@ -51,7 +46,7 @@ class Follower(Generic[E]):
 
         Returns at once. It is safe to call from any thread, and from a signal handler.
         """
-        self._run.stop(StopReason.STOPPED)
+        self._run.stop()
 
     def close(self) -> None:
         """Stops polling and saves the checkpoint. As with ``break``, the current event isn't done.
@@ -60,7 +55,7 @@ class Follower(Generic[E]):
         ``CheckpointError`` if the last save of the checkpoint failed.
         """
         self._events.close()
-        failure, self._loop.save_failure = self._loop.save_failure, None
+        failure, self._foreground.save_failure = self._foreground.save_failure, None
         if failure is not None:
             raise failure
 

@@ -1,83 +1,63 @@
-"""Decides what happens when a handler raises: another try, or else skip, stop or park.
+"""Decides what follows when a handler raises: another try, or else to skip, stop or park."""
 
-The decision comes from the settings ``retries``, ``on_failure`` and ``stop_on_receiver_error``.
-This module only decides, and does no I/O. ``ledger.py`` acts on the decision.
-"""
-
-import enum
-from collections.abc import Callable
-from functools import partial
+import pickle
+from collections.abc import Sequence
 from math import inf
-from typing import Self
+from typing import Any
 
-import attrs
-
-from dynapoll.config import Config
 from dynapoll.config.parts import Pace
+from dynapoll.errors import BackfilledError, ConfigError, ReceiverError
 from dynapoll.events.filtering import removal_hint
 from dynapoll.run.lanes import backoff
+from dynapoll.run.loop import Run
+from dynapoll.run.sink import Action, Entry, Failed
+
+_SEQUELS = {Action.SKIP: "It is skipped.", Action.PARK: "It is parked.", Action.STOP: ""}
 
 
-class Action(enum.Enum):
-    """What becomes of an event whose handler has raised, and which has no retries left."""
-
-    # The event counts as delivered, and polling goes on.
-    SKIP = "skip"
-    # Polling ends, and the event is delivered again at the next start.
-    STOP = "stop"
-    # The event is set aside in the checkpoint to be tried later, and polling goes on.
-    PARK = "park"
-
-
-@attrs.frozen
 class Policy:
-    """The settings for handlers that fail, with their defaults filled in."""
+    """A run's settings for failing handlers. Raises ``ConfigError`` if they can't apply."""
 
-    # How many more tries follow the first. It is ``inf`` for "forever".
-    retries: float
-    on_failure: Action
-    # The timing settings, of which ``max_backoff`` and ``jitter`` shape the waits between tries.
-    pace: Pace
-    # Returns what to add to the message of a failure on an event.
-    hint_for: Callable[[object], str] = lambda event: ""
+    def __init__(self, run: Run[Any]) -> None:
+        self._config = config = run.config
+        self._retries = inf if config.retries == "forever" else float(config.retries)
+        self.on_failure = Action(config.on_failure or "stop")
+        # A handler may modify its event, but a retry or a parked event must be as it was read.
+        self.needs_originals = self._retries > 0 or self.on_failure is Action.PARK
+        if self.on_failure is Action.PARK and run.source.partition_of is None:
+            raise ConfigError(
+                "on_failure='park' is only for a whole table, since the events of one workflow or "
+                "feed must all come in order. Use 'stop' or 'skip', with retries if you like."
+            )
+        if self.on_failure is Action.PARK and run.checkpoint is None:
+            raise ConfigError(
+                "on_failure='park' needs a checkpoint (--checkpoint), to keep the parked events in."
+            )
 
-    @classmethod
-    def of(cls, config: Config, default: Action | None) -> Self:
-        """Returns the policy that ``config`` asks for.
+    def keep_original(self, entry: Entry) -> None:
+        if self.needs_originals and entry.original is None:
+            entry.original = pickle.dumps(entry.event)
 
-        ``default`` is the action to take if no setting gives one: the ``on_failure`` setting
-        overrides it.
-
-        A ``default`` of ``None`` is for a ``for`` loop, which has no handler for dynapoll to call,
-        and so ignores those two settings and ``retries``.
-        """
-        if default is None:
-            return cls(0, Action.STOP, Pace.of(config))
-        retries = inf if config.retries == "forever" else float(config.retries)
-        hint_for = partial(removal_hint, config)
-        return cls(retries, Action(config.on_failure or default), Pace.of(config), hint_for)
-
-    @property
-    def needs_original(self) -> bool:
-        """Whether each event must be copied before a handler gets it.
-
-        A handler may modify its event, but a retry or a parked event must be as it was read.
-        """
-        return self.retries > 0 or self.on_failure is Action.PARK
-
-    def after_failure(
-        self, attempt: int, causes: list[BaseException], *, is_last: bool
-    ) -> float | Action:
-        """Returns the seconds to wait before another try, or the ``Action`` if there is to be none.
-
-        ``attempt`` is the try that has just failed, counting from 1, and ``causes`` is what its
-        handlers raised. The waits are 1, 2, 4 and so on, up to ``max_backoff``.
-
-        Whatever ``retries`` says, there is no retry if a cause isn't an ``Exception``, as with
-        ``SystemExit``, or if ``is_last`` is true. That flag means that no further try is possible,
-        because the callbacks that failed have been disconnected.
-        """
+    def after(self, entry: Entry, causes: Sequence[BaseException], is_last: bool = False) -> Failed:
+        """Returns the outcome of a try that raised. ``is_last`` says that no retry is possible."""
+        attempt = entry.failures + 1
+        errors = [ReceiverError(entry.event, cause, attempt) for cause in causes]
         may_retry = not is_last and all(isinstance(cause, Exception) for cause in causes)
-        if may_retry and attempt <= self.retries:
-            return backoff(self.pace, attempt)
-        return self.on_failure
+        then: Action | float = self.on_failure
+        if entry.is_parked:
+            then = Action.PARK
+        elif may_retry and attempt <= self._retries:
+            then = backoff(Pace.of(self._config), attempt)
+        for error in errors:
+            error.hint = removal_hint(self._config, entry.event)
+            if isinstance(then, Action):
+                error.sequel = "It stays parked." if entry.is_parked else _SEQUELS[then]
+            else:
+                error.retry_in = then
+        if entry.original is not None:
+            entry.event = pickle.loads(entry.original)
+        return Failed(errors, then)
+
+
+def after_backfilled(cause: BaseException) -> Failed:
+    return Failed([BackfilledError(None, cause)], Action.STOP)

@@ -1,91 +1,63 @@
 """Defines ``Poller``, the base class of every poller that delivers events to callbacks.
 
-It has the public life cycle: subscribe, stop, wait, finish and dispose. A subclass adds
-``start_polling``, which builds a *source* (the workflow, table or feed to poll) and passes it to
-``_launch`` inside ``with self._starting()``.
-
-A *run* is one stretch of polling, from a start to its stop, on a thread of its own. A poller has at
-most one active run, and its subscribers carry over from one run to the next. A run has *ended* once
-it has a reason to stop, and has *closed* once its callbacks have returned, it has tried its last
-save of the checkpoint, and ``on_stop`` has been sent. A *receiver* is blinker's word for a
-callback.
+A subclass adds ``start_polling``, which calls ``_start`` with a function that makes the source. A
+poller has at most one active run. Two of its runs never call receivers at the same time, because
+each waits until the earlier ones have closed.
 """
 
 import atexit
 import contextlib
 import signal
+import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any, Generic, Self
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, Generic, Self, TypeAlias
 
 import attrs
 import blinker
 
-from dynapoll._util.calling import call, check_callback
 from dynapoll._util.fork import ForkSafeLock, in_child
 from dynapoll._util.interrupts import until_signalled
 from dynapoll._util.monotonic import real_monotonic
-from dynapoll.checkpoints.targets import CheckpointTarget
+from dynapoll.checkpoints.store import Store
 from dynapoll.config import Config
 from dynapoll.errors import DynapollError, StateError
-from dynapoll.events.filtering import TypeFilter, type_filter
-from dynapoll.run.assembly import assemble
+from dynapoll.events.filtering import type_filter
 from dynapoll.run.clock import Clock
-from dynapoll.run.loop import Run, logger
+from dynapoll.run.loop import Run, open_runs
+from dynapoll.run.narration import logger
 from dynapoll.run.source import E, Source, StopReason
 from dynapoll.run.stats import Stats
 from dynapoll.run.sync import Latch, Section
-from dynapoll.sinks.callbacks import Audience, Callbacks
-from dynapoll.sinks.signals import PollerSignal, only_of_types
+from dynapoll.sinks.audience import Audience, Subscription
+from dynapoll.sinks.callbacks import Callbacks
+from dynapoll.sinks.workers import with_workers
 
-# The seconds to wait for a run to close, in the calls that take no timeout, such as ``dispose``.
+# The seconds to wait for a run to close, in the calls that take no timeout, and when Python exits.
 _DEFAULT_STOP_WAIT = 5.0
-# A sleeping thread needs a moment to wake and close its run, so it gets this many seconds even if
-# the caller's timeout is 0.
+# A sleeping thread needs a moment to wake and close its run, even if the caller's timeout is 0.
 _SHORTEST_STOP_WAIT = 0.1
+
+# What a run is made of.
+Parts: TypeAlias = tuple[Source[E], Config, Store | None]
 
 
 @attrs.define(eq=False)
 class _Start:
-    """A call of ``start_polling`` that is under way.
+    """One call of ``start_polling`` or ``run``."""
 
-    A stop can come from another thread or a signal handler before the new run exists. It leaves its
-    reason here, and the new run is stopped as soon as it has been made.
-    """
-
-    # The reason of the first stop that came during the call, if any did.
+    # A stop can come from another thread or a signal handler before the new run exists. It leaves
+    # its reason here, and the run is stopped as soon as it has been made.
     stopped: StopReason | None = None
-    # The run that the call started, and the active run that it stopped to make way.
     run: Run[Any] | None = None
-    replaced: Run[Any] | None = None
-    # Set when the call has done its work, or has failed.
+    # The runs that must close before this one calls anybody.
+    earlier: list[Run[Any]] = attrs.Factory(list)
+    began_at: float = attrs.Factory(real_monotonic)
+    # Set when the run has been made, or the call has failed.
     over: Latch = attrs.Factory(Latch)
-
-
-class Subscription:
-    """The callbacks of one call of ``subscribe``.
-
-    They stay connected until you call ``dispose`` or, if you use this as a context manager, until
-    the ``with`` block ends. Dropping this object doesn't disconnect them.
-    """
-
-    def __init__(self, detachers: list[Callable[[], None]]) -> None:
-        self._detachers = detachers
-
-    def dispose(self) -> None:
-        """Disconnects the callbacks, without waiting for one that is running.
-
-        If no other event subscriber is left, polling stops. Calling this again is harmless.
-        """
-        detachers, self._detachers = self._detachers, []
-        for detach in detachers:
-            detach()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exc_info: object) -> None:
-        self.dispose()
+    # Whoever acquires this must close the run. Ctrl-C can leave it unknown if a thread has started.
+    claim: threading.Lock = attrs.Factory(threading.Lock)
 
 
 class Poller(Generic[E]):
@@ -103,33 +75,30 @@ class Poller(Generic[E]):
 
     def __init__(self, clock: Clock | None) -> None:
         self._clock = clock
-        self._audience = Audience(
-            self,
-            PollerSignal("Each new event.", self._wake, self._stop_if_no_subscribers),
-            PollerSignal("Each failure."),
-            PollerSignal("The end of each run."),
-            PollerSignal("The end of each backfill."),
-            Section(),
-            self._drop_receivers_if_disposed,
-        )
-        self._calls = self._audience.calls
+        self._audience = Audience(self, self._wake, self._stop_if_no_subscribers)
         self.on_event: blinker.Signal = self._audience.on_event
         self.on_error: blinker.Signal = self._audience.on_error
         self.on_stop: blinker.Signal = self._audience.on_stop
-        # Guards replacing the run. Stopping doesn't take this lock, so that a signal handler can
-        # stop a poller that it has interrupted. The holder calls receivers in one case only: if the
-        # run's thread can't be started, the holder closes the run, and so sends on_stop. The lock
-        # is re-entrant, so such a receiver may still call ``start_polling``.
+        # The threads that must not wait for a run to close, since the run may be waiting for them:
+        # the runs' own, their workers, and any that is starting one.
+        self._no_waiting = Section()
+        # Guards replacing the run. Stopping doesn't take it, so that a signal handler can stop a
+        # poller that it has interrupted.
         self._start_lock = ForkSafeLock()
-        # The object that calls the receivers for the current run, or else for the last one.
-        self._callbacks: Callbacks[E] | None = None
-        self._starts: set[_Start] = set()
         self._disposed = False
+        self._forget_runs()
         _pollers.add(self)
 
-    @property
-    def _run(self) -> Run[E] | None:
-        return None if (callbacks := self._callbacks) is None else callbacks.run
+    def _forget_runs(self) -> None:
+        # The current run or else the last, with the time of its start, and the last to be opened.
+        self._run: Run[E] | None = None
+        self._began_at = 0.0
+        self._last_opened: Run[E] | None = None
+        # The runs that have yet to send on_stop, and the starts that are under way.
+        self._unannounced: list[Run[E]] = []
+        self._starts: set[_Start] = set()
+        self._no_waiting.threads.clear()
+        self._audience.calls.forget()
 
     def subscribe(
         self,
@@ -152,7 +121,8 @@ class Poller(Generic[E]):
         subscriber leaves. Raises ``TypeError`` if a callback is an ``async def`` or isn't callable,
         and ``StateError`` if the poller has been disposed.
         """
-        return self._subscribe(callback, on_error, on_stop, type_filter(event_types))
+        self._refuse_if_disposed()
+        return self._audience.subscribe(callback, on_error, on_stop, type_filter(event_types))
 
     def stop_polling(self, timeout: float | None = 5.0) -> bool:
         """Stops polling, and waits up to ``timeout`` seconds for the run to close.
@@ -177,7 +147,7 @@ class Poller(Generic[E]):
         ``timeout`` seconds pass first, or if the poller was never started. Raises ``StateError`` in
         a callback, which would be waiting for itself.
         """
-        if self._audience.no_waiting.has_caller:
+        if self._no_waiting.has_caller:
             raise StateError("wait() in a callback would wait for itself. Use on_stop instead.")
         return _outcome(self._run, timeout)
 
@@ -192,7 +162,7 @@ class Poller(Generic[E]):
         """
         if (run := self._run) is not None:
             run.finish()
-        return _outcome(run, 0 if self._audience.no_waiting.has_caller else timeout)
+        return _outcome(run, 0 if self._no_waiting.has_caller else timeout)
 
     def is_polling(self) -> bool:
         """Returns True from a start until the run has a reason to stop.
@@ -227,124 +197,122 @@ class Poller(Generic[E]):
 
     def __exit__(self, *exc_info: object) -> None:
         """Disposes of the poller, and waits until its running calls have returned and are saved."""
-        if self._audience.no_waiting.has_caller or ((run := self._run) and run.is_abandoned):
-            self._disposed = True
-            self._stop(StopReason.DISPOSED, 0)
-            self._drop_receivers_if_disposed()
-            return
         self.dispose()
-        if (run := self._run) is not None and not run.closed.is_set:
-            logger.warning("Polling %s is stopping, and waits for %s.", run.name, self._calls.who())
-            run.wait(None)
+        if (run := self._run) and not (run.closed.is_set or self._no_waiting.has_caller):
+            logger.warning("Polling %s is stopping, and waits for %s.", run.name, run.calls.who())
+            run.closed.wait()
 
-    def _run_to_the_end(self, start: Callable[[], None]) -> StopReason:
-        """Does the work of ``run``, for which ``start`` calls ``start_polling``."""
-        if self._audience.no_waiting.has_caller:
+    def _start(self, make_parts: Callable[[], Parts[E]]) -> None:
+        """Does the work of ``start_polling``."""
+        start = _Start()
+        self._launch(start, make_parts, on_thread=True)
+        for replaced in start.earlier:
+            if replaced.ending and replaced.ending.reason is StopReason.REPLACED:
+                self._let_close(replaced)
+
+    def _run_here(self, make_parts: Callable[[], Parts[E]]) -> StopReason:
+        """Does the work of ``run``."""
+        if self._no_waiting.has_caller:
             raise StateError("run() in a callback would wait for itself. Use start_polling().")
+        start = _Start()
 
         def work() -> None:
-            start()
-            if signalled:  # Perhaps before the start began.
-                self.stop_polling(0)
-            self.wait()
+            try:
+                self._launch(start, make_parts, on_thread=False)
+            finally:
+                self._turn(start)
+            if start.run is None:  # The same source was being polled already.
+                self.wait()
 
         def stop() -> None:
-            signalled.append(True)
-            self.stop_polling(0)
+            start.stopped = StopReason.STOPPED
+            if run := start.run or self._run:
+                run.stop()
 
-        signalled: list[bool] = []
-        caught = until_signalled(work, stop, lambda: None if not self._run else self._run.abandon())
-        run = self._run
-        if error := self.error or (run and run.failure):
+        caught = until_signalled(work, stop, lambda: start.run.abandon() if start.run else None)
+        run = start.run or self._run
+        if run and (error := (run.ending and run.ending.error) or run.life.failure):
             raise error
         if caught == signal.SIGINT:
             raise KeyboardInterrupt
         return run.ending.reason if run and run.ending else StopReason.STOPPED
 
-    def _subscribe(
-        self,
-        callback: Callable[[E], object],
-        on_error: Callable[[DynapollError], object] | None,
-        on_stop: Callable[[StopReason], object] | None,
-        wanted: TypeFilter | None,
-        topics: Iterable[Hashable] = (None,),
-        *,
-        may_end_alone: bool = True,
-    ) -> Subscription:
-        """Does the work of ``subscribe``. ``topics`` are partition keys, and ``None`` means all."""
-        self._refuse_if_disposed()
-        for given in (callback, *(other for other in (on_error, on_stop) if other is not None)):
-            check_callback(given)
-        audience, receive, detachers = self._audience, only_of_types(callback, wanted), []
-        if on_error is not None:
-            detachers.append(audience.on_error.attach(lambda sender, error: on_error(error)))
-        if on_stop is not None:
-            detachers.append(audience.on_stop.attach(lambda sender, reason: on_stop(reason)))
-        # The event receiver goes last. A run may be holding events until someone listens, and
-        # delivers them the moment this receiver connects. An error or a stop may follow at once, so
-        # the receivers for those must be connected already.
-        subscription = Subscription(detachers)
-
-        def receiver(sender: object, event: E) -> object:
-            return receive(event)
-
-        def end_alone() -> None:
-            if subscription._detachers:
-                subscription.dispose()
-                if on_stop is not None:
-                    call(on_stop, StopReason.RECEIVER_ERROR)
-
-        def forget() -> None:
-            audience.enders.pop(receiver, None)
-
-        if may_end_alone and (on_error or on_stop):
-            audience.enders[receiver] = end_alone
-            detachers.append(forget)
-        detachers.append(audience.on_event.attach(receiver, topics))
-        return subscription
-
-    @contextlib.contextmanager
-    def _starting(self) -> Iterator[_Start]:
-        """Wraps the whole of ``start_polling``, so that a stop at any point in it takes effect."""
-        start = _Start()
-        # A signal handler that interrupts this thread mustn't wait for the start to be over,
-        # because the start can't go on until the handler returns. ``no_waiting`` records the
-        # threads that mustn't wait, and its ``has_caller`` says whether this thread is one.
-        with self._audience.no_waiting.enter():
+    def _launch(self, start: _Start, make_parts: Callable[[], Parts[E]], on_thread: bool) -> None:
+        """Makes a run and replaces the active one with it, unless that has the same source."""
+        with self._no_waiting.enter():
             try:
                 self._starts.add(start)
-                yield start
+                run = Run(*make_parts(), self._clock, self._audience.calls)
+                callbacks = Callbacks(run, self._audience)
+                run.report = callbacks.report
+                run.attach(with_workers(run, callbacks, self._no_waiting.enter))
+                with self._start_lock:
+                    self._replace_run(start, run, on_thread)
             finally:
                 self._starts.discard(start)
                 start.over.set()
-        if start.replaced is not None:
-            self._let_close(start.replaced)
 
-    def _launch(
-        self, start: _Start, source: Source[E], config: Config, checkpoint: CheckpointTarget | None
-    ) -> None:
-        """Starts a run on ``source``, replacing any active run on a different source.
+    def _replace_run(self, start: _Start, run: Run[E], on_thread: bool) -> None:
+        self._refuse_if_disposed()
+        previous = self._run
+        if previous and not previous.ending and previous.source.identity == run.source.identity:
+            return
+        start.earlier = self._unannounced.copy()
+        # A bad checkpoint should raise here. But an earlier run may have yet to write the same one.
+        if all(e.has_made_last_save or (e.is_open and not e.ending) for e in start.earlier):
+            self._open(run)
+        if previous is not None:
+            previous.stop(StopReason.REPLACED)
+        self._unannounced.append(run)
+        self._run, self._began_at, start.run = run, start.began_at, run
+        # A concurrent stop either has marked ``start`` by now, or will find the new run.
+        if start.stopped is not None:
+            run.stop(start.stopped)
+        thread = threading.current_thread()
+        if on_thread:
+            turn, name = partial(self._turn, start), f"dynapoll-{run.name}"
+            thread = threading.Thread(target=turn, name=name, daemon=True)
+        try:
+            run.begin(thread)
+            if on_thread:
+                thread.start()
+        except BaseException:  # Ctrl-C, or the thread could not be started.
+            run.stop()
+            if start.claim.acquire(blocking=False):
+                run.close(partial(self._announce, run))
+            raise
 
-        Does nothing if the same source is being polled already.
-        """
-        alone = checkpoint is None and not config.on_failure
-        callbacks = Callbacks[E](self._audience, contains_failures=alone)
-        run = assemble(source, config, callbacks, checkpoint, self._clock)
-        with self._start_lock:
-            self._refuse_if_disposed()
-            previous = self._run
-            if previous and not previous.ending and previous.source.identity == source.identity:
-                return
-            callbacks.take_over_from(self._callbacks)
-            if previous is not None and not previous.ending:
-                start.replaced = previous
-                previous.stop(StopReason.REPLACED)
-            self._callbacks, start.run = callbacks, run
-            # Checked after the run has been published above. So a concurrent stop either has marked
-            # ``start`` by now, or will find the new run and stop it.
-            if start.stopped is not None:
-                run.stop(start.stopped)
-            run.start()
+    def _open(self, run: Run[E]) -> None:
+        if (last := self._last_opened) and last.source.identity == run.source.identity:
+            run.state.carry_on(last.state)
+        run.open()
+        self._last_opened = run
+
+    def _turn(self, start: _Start) -> None:
+        """Turns a run's loop to its end."""
+        if (run := start.run) is None or not start.claim.acquire(blocking=False):
+            return
+        with self._no_waiting.enter():
+            try:
+                for earlier in start.earlier:
+                    earlier.closed.wait()
+                start.earlier = []
+                if not run.is_open:
+                    self._open(run)
+                while run.turn():
+                    pass
+            except BaseException as cause:
+                if run.life.is_abandoned:
+                    raise
+                run.crash(cause)
+            finally:
+                run.close(partial(self._announce, run))
+
+    def _announce(self, run: Run[E]) -> None:
+        self._audience.tell(self._audience.on_stop, reason=run.life.ended[None].reason)
+        with contextlib.suppress(ValueError):  # In a child that on_stop forked.
+            self._unannounced.remove(run)
+        self._drop_receivers_if_disposed()
 
     def _stop(self, reason: StopReason, timeout: float | None) -> bool:
         """Stops the current run and any start under way. Returns whether all closed in time."""
@@ -353,7 +321,7 @@ class Poller(Generic[E]):
             start.stopped = start.stopped or reason
         if (run := self._run) is not None:
             run.stop(reason)
-        if self._audience.no_waiting.has_caller:
+        if self._no_waiting.has_caller:
             timeout = 0
         elif timeout is not None and run is not None and not run.is_busy:
             timeout = max(timeout, _SHORTEST_STOP_WAIT)
@@ -364,20 +332,16 @@ class Poller(Generic[E]):
         if not all(start.over.wait(left()) for start in starts):
             return False
         runs = [run, *(start.run for start in starts)]
-        return all(run is None or run.wait(left()) for run in runs)
+        return all(run is None or _has_closed(run, left()) for run in runs)
 
     def _let_close(self, run: Run[Any]) -> None:
-        """Lets a run that was replaced, or lost its subscribers, close, if that will be quick.
-
-        The user was starting or unsubscribing, and didn't ask to wait for a stop. So this returns
-        at once if the run is busy in a callback or with its store, and otherwise waits for it.
-        """
-        if not (run.is_busy or self._audience.no_waiting.has_caller):
-            run.wait(_DEFAULT_STOP_WAIT)
+        """Waits for a run to close only if that will be quick, as the user didn't ask to."""
+        if not (run.is_busy or self._no_waiting.has_caller):
+            _has_closed(run, _DEFAULT_STOP_WAIT)
 
     def _wake(self) -> None:
         if (run := self._run) is not None:
-            run.wake()
+            run.waker.wake()
 
     def _stop_if_no_subscribers(self) -> None:
         if not self.on_event.has_receivers_for(self):
@@ -389,48 +353,49 @@ class Poller(Generic[E]):
             self._let_close(run)
 
     def _drop_receivers_if_disposed(self) -> None:
-        """Disconnects every receiver of a disposed poller, unless ``on_stop`` is still to come.
-
-        ``announced`` says that it has been sent. Both ``dispose`` and the closing run call this,
-        since they can come in either order.
-        """
-        if self._disposed and ((last := self._callbacks) is None or last.announced):
-            audience = self._audience
-            for receivers in (audience.on_event, audience.on_error, audience.on_stop):
-                receivers.clear()
-            audience.enders.clear()
-            audience.on_backfilled.clear()
+        # Both ``dispose`` and the closing run call this, since they can come in either order.
+        if self._disposed and not self._unannounced:
+            self._audience.clear()
 
     def _refuse_if_disposed(self) -> None:
         if self._disposed:
             raise StateError("This poller has been disposed. Make a new one.")
 
 
+def _has_closed(run: Run[Any], timeout: float | None) -> bool:
+    # A signal handler that has interrupted a call of ``wake`` would be waiting for that call.
+    return run.closed.wait(0 if run.waker.has_caller else timeout)
+
+
 def _outcome(run: Run[Any] | None, timeout: float | None) -> StopReason | None:
-    """Waits for ``run`` to close, and returns its reason, or ``None`` if it isn't closed."""
-    return run.ending.reason if run and run.wait(timeout) and run.ending else None
+    return run.ending.reason if run and _has_closed(run, timeout) and run.ending else None
 
 
-def _warn_of_early_exit() -> None:
-    runs = [run for poller in list(_pollers) if (run := poller._run) and not run.ending]
-    if any(real_monotonic() - run.made_at < 1 for run in runs):
+_pollers: weakref.WeakSet[Poller[Any]] = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_at_exit() -> None:
+    """Stops every run as Python exits, and waits a limited time for the pollers' to close.
+
+    That saves their checkpoints. It also lets callbacks return, which matters because Python aborts
+    if it shuts down while a daemon thread is in the middle of a ``print``.
+    """
+    now, active = real_monotonic(), [poller for poller in _pollers if poller.is_polling()]
+    if any(now - poller._began_at < 1 for poller in active):
         logger.warning(
             "Python is exiting just after start_polling(), which returns at once, so polling "
             "stops here. Call run() in its place, or wait() after it."
         )
-
-
-atexit.register(_warn_of_early_exit)  # This precedes the stopping of runs, which registered first.
-_pollers: weakref.WeakSet[Poller[Any]] = weakref.WeakSet()
+    for run in open_runs.copy():
+        run.stop()
+    for run in [run for poller in _pollers for run in poller._unannounced]:
+        run.closed.wait(now + _DEFAULT_STOP_WAIT - real_monotonic())
 
 
 def _forget_runs() -> None:
-    """Resets each poller in a forked child, which has none of the threads, to never started."""
     for poller in list(_pollers):
-        poller._callbacks = None
-        poller._starts.clear()
-        poller._calls.running.clear()
-        poller._audience.no_waiting.threads.clear()
+        poller._forget_runs()
 
 
 in_child(_forget_runs)

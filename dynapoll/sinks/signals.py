@@ -1,9 +1,8 @@
-"""Provides the blinker signal that holds a poller's callbacks, and helpers for those callbacks.
+"""Provides the blinker signal that holds a poller's callbacks, which blinker calls *receivers*.
 
-These are publish-and-subscribe signals such as ``on_event``, and not the operating system's. A
-*receiver* is blinker's word for a callback. A poller needs more than a plain ``blinker.Signal``
-gives: receivers must be called in a fixed order, any thread may connect one during a delivery, and
-the poller must learn when they come and go, since it delivers only while someone listens.
+A poller needs more than a plain ``blinker.Signal`` gives: receivers must be called in a fixed
+order, any thread may connect one during a delivery, and the poller must learn when they come and
+go, since it delivers only while someone listens.
 """
 
 import inspect
@@ -16,25 +15,8 @@ import blinker
 
 from dynapoll._util.calling import check_callback
 from dynapoll._util.fork import ForkSafeLock
-from dynapoll.events.filtering import TypeFilter
-from dynapoll.run.source import E
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-# What a receiver returns if it was subscribed to other types of event, and so did nothing.
-NOT_WANTED = object()
-
-
-def only_of_types(
-    callback: Callable[[E], object], wanted: TypeFilter | None
-) -> Callable[[E], object]:
-    """Returns a callback that calls ``callback`` only for events of these types.
-
-    For any other event it returns ``NOT_WANTED``. With ``None``, ``callback`` itself is returned.
-    """
-    if wanted is None:
-        return callback
-    return lambda event: callback(event) if wanted.matches(event) else NOT_WANTED
 
 
 def _identify(receiver: object) -> Hashable:
@@ -84,6 +66,8 @@ class PollerSignal(blinker.Signal):
         self._for_all: dict[Any, int] = {}
         # The same for each topic that some receiver has asked for.
         self.by_topic: dict[Hashable, dict[Any, int]] = {}
+        # The receivers that ``attach`` connected, by their keys.
+        self.attached: dict[Any, Any] = {}
         # Guards adding and dropping a topic. Readers don't take it.
         self._topics_lock = ForkSafeLock()
         self._places = itertools.count()
@@ -129,32 +113,36 @@ class PollerSignal(blinker.Signal):
         """Connects a new receiver with a strong reference, and returns a function to disconnect it.
 
         The receiver gets only the events of ``topics``, where ``None`` stands for every event.
-        Unlike ``disconnect``, the returned function doesn't search through all the receivers.
         """
-        key, place = (_identify(receiver), id(blinker.ANY)), next(self._places)
-        self.receivers[key] = lambda: receiver
+        key, place = (id(receiver), id(blinker.ANY)), next(self._places)
+        self.receivers[key], self.attached[key] = lambda: receiver, receiver
         with self._topics_lock:
-            keys_by_topic = {
-                topic: self._for_all if topic is None else self.by_topic.setdefault(topic, {})
-                for topic in topics
-            }
-            for keys in keys_by_topic.values():
-                keys[key] = place
+            for topic in topics:
+                (self._for_all if topic is None else self.by_topic.setdefault(topic, {}))[key] = (
+                    place
+                )
         self._announce(receiver, blinker.ANY, False)
+        return lambda: self.detach(receiver, topics)
 
-        def detach() -> None:
-            with self._topics_lock:
-                for topic, keys in keys_by_topic.items():
+    def detach(self, receiver: Callable[..., Any], topics: Iterable[Hashable]) -> None:
+        """Undoes ``attach``. Unlike ``disconnect``, it doesn't search through all the receivers."""
+        if (key := (id(receiver), id(blinker.ANY))) not in self.receivers:
+            return
+        with self._topics_lock:
+            for topic in topics:
+                if (keys := self.by_topic.get(topic)) is not None:
                     keys.pop(key, None)
-                    if not keys and self.by_topic.get(topic) is keys:
+                    if not keys:
                         del self.by_topic[topic]
-            self._take_off(receiver, blinker.ANY, [key])
+        self._take_off(receiver, blinker.ANY, [key])
 
-        return detach
+    def receiver(self, key: Any) -> Any:
+        """Returns the receiver that has this key, or ``None`` if it has left."""
+        return self.receivers.get(key, _nothing)()
 
     def clear(self) -> None:
         """Disconnects every receiver, without calling ``on_disconnect``."""
-        for keys in (self.receivers, self._for_all, self.by_topic):
+        for keys in (self.receivers, self.attached, self._for_all, self.by_topic):
             keys.clear()
 
     def receivers_for(
@@ -165,7 +153,7 @@ class PollerSignal(blinker.Signal):
         Each is looked up as its turn comes, so one that has just been disconnected is skipped.
         """
         for key in self.keys_for(sender, topic):
-            if (receiver := self.receivers.get(key, _nothing)()) is not None:
+            if (receiver := self.receiver(key)) is not None:
                 yield receiver
 
     def keys_for(self, sender: Any, topic: Hashable = None) -> list[Any]:
@@ -196,6 +184,7 @@ class PollerSignal(blinker.Signal):
 
     def _drop(self, key: Any) -> bool:
         self._for_all.pop(key, None)
+        self.attached.pop(key, None)
         return self.receivers.pop(key, None) is not None
 
     def _take_off(self, receiver: Callable[..., Any], sender: Any, keys: list[Any]) -> None:

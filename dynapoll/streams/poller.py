@@ -1,9 +1,4 @@
-"""The public ways to follow every write to a table: with callbacks, or in a ``for`` loop.
-
-``TablePoller`` calls its subscribers on a background thread, and ``follow_table`` yields events on
-the caller's thread. Both read the table's DynamoDB stream. This module only checks their arguments,
-and hands a ``TableSource`` to the engine, which does the reading and delivering.
-"""
+"""The public ways to follow every write to a table: with callbacks, or in a ``for`` loop."""
 
 import contextlib
 import logging
@@ -13,18 +8,20 @@ from typing import Any
 
 from dynapoll._util.calling import check_callback
 from dynapoll._util.text import quoted
-from dynapoll.checkpoints.targets import CheckpointTarget
+from dynapoll.checkpoints.targets import CheckpointTarget, store_for
 from dynapoll.config import Config, scopes
 from dynapoll.config.loader import resolve
 from dynapoll.errors import ConfigError, DynapollError, InputError
 from dynapoll.events import KEY_TYPES, DynamoDbEvent, Key, as_key_type
 from dynapoll.events.filtering import type_filter
-from dynapoll.run.assembly import assemble
 from dynapoll.run.clock import Clock
+from dynapoll.run.loop import Run
 from dynapoll.run.source import StopReason
+from dynapoll.sinks.audience import Subscription
 from dynapoll.sinks.follower import Follower
-from dynapoll.sinks.loop import Loop, LoopOptions
-from dynapoll.sinks.poller import Poller, Subscription
+from dynapoll.sinks.foreground import Foreground
+from dynapoll.sinks.iteration import Iteration
+from dynapoll.sinks.poller import Parts, Poller
 from dynapoll.streams.position import Since
 from dynapoll.streams.source import TableSource, check_on_backfilled
 
@@ -89,6 +86,7 @@ class TablePoller(Poller[DynamoDbEvent]):
         ``on_failure`` nor ``on_gap`` set to ``"skip"``, and a poller that hasn't started. A
         ``workflow_id`` that can't be a partition key raises ``InputError``.
         """
+        self._refuse_if_disposed()
         if on_backfilled is not None:
             check_callback(on_backfilled)
             is_filtered = event_types is not None or workflow_id is not None
@@ -98,7 +96,9 @@ class TablePoller(Poller[DynamoDbEvent]):
                     "on_backfilled promises that every item has been handled, so subscribe with it "
                     "before start_polling."
                 )
-            subscription = self._subscribe(callback, on_error, on_stop, None, may_end_alone=False)
+            subscription = self._audience.subscribe(
+                callback, on_error, on_stop, None, may_end_alone=False
+            )
             detach = self._audience.on_backfilled.attach(
                 lambda sender, generation: on_backfilled(generation)
             )
@@ -121,7 +121,7 @@ class TablePoller(Poller[DynamoDbEvent]):
             keys = {as_key_type(workflow_id, kind) for kind in KEY_TYPES} - {None}
             self._unchecked_ids.append(workflow_id)
         wanted = type_filter(event_types, self._config)
-        subscription = self._subscribe(callback, on_error, on_stop, wanted, keys)
+        subscription = self._audience.subscribe(callback, on_error, on_stop, wanted, keys)
         if self._partition_type is not None:
             self._check_ids(self._partition_type)
         if wanted is None:
@@ -153,17 +153,7 @@ class TablePoller(Poller[DynamoDbEvent]):
 
         While the poller is running, this does nothing. After a stop, it carries on without repeats.
         """
-        with self._starting() as start:
-            config, has_on_backfilled = self._config, bool(self._audience.on_backfilled.receivers)
-            source = TableSource(
-                config,
-                since,
-                backfill,
-                self._check_ids,
-                has_on_backfilled=has_on_backfilled,
-                has_type_filter=lambda: bool(self._type_filters),
-            )
-            self._launch(start, source, config, checkpoint)
+        self._start(lambda: self._parts(since, checkpoint, backfill))
 
     def run(
         self,
@@ -176,7 +166,7 @@ class TablePoller(Poller[DynamoDbEvent]):
         Raises the error that ended the run, if one did. On the main thread, SIGTERM and Ctrl-C stop
         the run cleanly, and Ctrl-C then raises ``KeyboardInterrupt``.
         """
-        return self._run_to_the_end(lambda: self.start_polling(since, checkpoint, backfill))
+        return self._run_here(lambda: self._parts(since, checkpoint, backfill))
 
     def retry_parked(self) -> None:
         """Gives each parked event one more try, oldest first, and returns without waiting.
@@ -187,6 +177,19 @@ class TablePoller(Poller[DynamoDbEvent]):
         """
         if (run := self._run) is not None:
             run.retry_parked()
+
+    def _parts(
+        self, since: Since, checkpoint: CheckpointTarget | None, backfill: bool
+    ) -> Parts[DynamoDbEvent]:
+        source = TableSource(
+            self._config,
+            since,
+            backfill,
+            self._check_ids,
+            has_on_backfilled=bool(self._audience.on_backfilled.receivers),
+            has_type_filter=lambda: bool(self._type_filters),
+        )
+        return source, self._config, store_for(checkpoint, self._config)
 
     def _check_ids(self, partition_type: str) -> None:
         """Warns of each subscribed id that can never match a partition key of this type."""
@@ -241,9 +244,7 @@ def follow_table(
     scopes.refuse_others("follow_table()", settings, *scopes.WHOLE_TABLE, scopes.WATCHING)
     config = resolve(config, {"stop_on_permanent_error": True} | settings)
     wanted = type_filter(event_types, config)
-    options = LoopOptions(
-        timeout=timeout, until=until, event_types=wanted, on_backfilled=on_backfilled
-    )
+    foreground = Foreground(timeout=timeout, until=until)
     if on_backfilled is not None:
         check_callback(on_backfilled)
         check_on_backfilled(config, is_filtered=event_types is not None)
@@ -254,6 +255,5 @@ def follow_table(
         has_on_backfilled=on_backfilled is not None,
         has_type_filter=lambda: wanted is not None,
     )
-    loop = Loop[DynamoDbEvent](options)
-    assemble(source, config, loop, checkpoint, clock)
-    return Follower(loop)
+    run = Run(source, config, store_for(checkpoint, config), clock)
+    return Follower(Iteration(run, foreground, wanted, on_backfilled))

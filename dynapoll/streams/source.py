@@ -1,19 +1,11 @@
-"""Presents a whole table to the engine as a *source*, which is something that can be polled.
+"""Presents a whole table as a source, and measures how far behind it is.
 
-The engine asks a source for its next step, carries that out, and saves the source's state in a
-checkpoint. For a table, the cursor (``cursor.py``) decides each step, the reader (``reader.py``)
-makes the requests, and ``snapshot.py`` converts the position for saving. This module joins the
-three, and measures how far behind the run is.
-
-It also checks the settings for ``on_backfilled``. That callback is called when a *backfill*, a scan
-of the stored items, has ended, so that a copy of the table can delete the rows that weren't seen.
-
-A *parked* event is one whose handler failed, and which was set aside in the checkpoint. A *gap* is
-the report that writes may have left the stream before they were read.
+The cursor decides each step, the reader makes the requests, and ``snapshot.py`` converts the
+position for saving.
 """
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from functools import partial
 from operator import attrgetter
 from typing import Any, Self
@@ -24,8 +16,8 @@ from dynapoll._util.times import now_micros
 from dynapoll.config import Config, values
 from dynapoll.errors import ConfigError
 from dynapoll.events import DynamoDbEvent
-from dynapoll.run.plan_reads import PlanReads
-from dynapoll.run.source import DECISIONS, Backfilled, Read, SourceStep, StopReason
+from dynapoll.run.plans import PlanReads
+from dynapoll.run.source import DECISIONS, Backfilled, Read, Source, SourceStep, StopReason
 from dynapoll.streams import snapshot
 from dynapoll.streams.context import Context
 from dynapoll.streams.cursor import TableCursor
@@ -36,22 +28,9 @@ from dynapoll.streams.requests import DatedReply, Decode, GetRecords, Pause, Req
 logger = logging.getLogger("dynapoll")
 
 
-class TableSource:
-    """The source for one run of a table. ``engine.source.Source`` describes each of its members.
+class TableSource(Source[DynamoDbEvent]):
+    """Without ``since`` or ``backfill``, it starts 5 to 6 seconds before it was made."""
 
-    Without ``since`` or ``backfill``, it starts 5 to 6 seconds before the moment at which it is
-    made (see ``Start.position``). A new run calls ``carry_on`` if its poller has run before, and
-    then ``restore`` if its checkpoint has a saved state. So a saved state always wins, even after a
-    gap.
-
-    Only ``_read`` and the decoding of scanned pages run on reader threads, and they change no
-    state. Any thread may read ``lag``, ``behind`` and ``backfilled``. Everything else is used by
-    one thread at a time. That is mostly the run's thread, but the caller of ``start_polling``
-    normally runs ``carry_on`` and ``restore``, and the thread of a ``for`` loop restores, saves and
-    acknowledges events.
-    """
-
-    is_in_dynamodb = True
     default_start = "now"
     partition_of = attrgetter("workflow_id")
 
@@ -74,7 +53,7 @@ class TableSource:
         self._has_type_filter = has_type_filter
         self._on_partition_type = on_partition_type
         self.name = config.table_name
-        self.identity: Mapping[str, str | None] = {"stream of": config.table_name}
+        self.identity = {"stream of": config.table_name}
         self._config = config
         self._reader = Reader(config)
         self._reads = PlanReads()
@@ -92,43 +71,37 @@ class TableSource:
 
     @property
     def lanes(self) -> Collection[str]:
-        """The names of the cursor's lanes, the sequences of steps that run side by side."""
         return self._cursor.lanes
 
     @property
     def lag(self) -> float | None:
-        """The seconds from the last event's write to its delivery, or ``None`` before any event."""
         return None if (last := self._last) is None else max(last[1] - last[0], 0)
 
     @property
     def behind(self) -> float:
-        """How many seconds behind the run is. Every older write has been handled or parked."""
         if (position := self._cursor.position) is None:
             return real_monotonic() - self._reader.called_at
         return max(real_monotonic() + self._server_offset - position.progress(), 0)
 
     @property
     def backfilled(self) -> int | None:
-        """How many items this run has backfilled, or ``None`` if no backfill is under way."""
         backfill = (position := self._cursor.position) and position.backfill
         return backfill.delivered if backfill else None
 
     @property
     def owed_call(self) -> Backfilled | None:
-        """The call of ``on_backfilled`` that is due because a backfill has ended, if any."""
         position = self._cursor.position
         if not (self._has_on_backfilled and position and position.owes_on_backfilled):
             return None
         done = partial(setattr, position, "owes_on_backfilled", None)
         return None if position.backfill else Backfilled(position.generation, done)
 
-    def mark_progress(self) -> None:
-        """Notes the time before which every write is handled, so that the next save stores it."""
+    def mark_progress(self) -> bool:
         if (position := self._cursor.position) is not None:
             position.handled_through = position.progress()
+        return True
 
     def next_step(self, lane: str, now: float) -> SourceStep[DynamoDbEvent]:
-        """Returns the lane's next step, with any request wrapped as a read for a reader thread."""
         if isinstance(step := self._cursor.next_step(lane, now), DECISIONS):
             return step
         plan = self._cursor.lanes[lane]
@@ -149,27 +122,19 @@ class TableSource:
         return reply
 
     def finish(self, reason: StopReason, now: float) -> None:
-        """Asks for the run to end once every write made so far has been delivered."""
         self._cursor.finish(reason)
 
     def snapshot(self) -> dict[str, Any] | None:
-        """Returns the position as JSON values, or ``None`` if the start hasn't been fixed yet."""
         return None if (position := self._cursor.position) is None else snapshot.dump(position)
 
     def changes(self, saved: dict[str, Any]) -> dict[str, Any] | None:
-        """Returns the delta from the state ``saved`` to the position, or ``None`` if none."""
-        return (
-            None
-            if (position := self._cursor.position) is None
-            else snapshot.changes(saved, position)
-        )
+        position = self._cursor.position
+        return None if position is None else snapshot.changes(saved, position)
 
     def restore(self, stored: dict[str, Any]) -> None:
-        """Resumes from a saved state, which overrides ``since`` and ``backfill``."""
         self._start_at(Start(), snapshot.load(stored))
 
     def start_over(self) -> None:
-        """Forgets the position, and goes back to the start that the caller asked for."""
         self._start_at(self._start, None)
 
     def carry_on(self, previous: Self) -> None:

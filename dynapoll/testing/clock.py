@@ -2,8 +2,10 @@
 
 import math
 import threading
+import weakref
 
 from dynapoll._util.monotonic import real_monotonic
+from dynapoll.run.sync import Waker
 
 # The real seconds that ``advance`` waits for a poller that is in a request or a callback. After
 # that, time goes on without the poller, as it would during a real hang.
@@ -22,11 +24,10 @@ class ManualClock:
 
     def __init__(self) -> None:
         self._now = 0.0
-        # The pollers' threads, which ``advance`` waits for while they are awake.
-        self._threads: set[threading.Thread] = set()
-        # For each sleeping thread, the event that wakes it and its deadline.
-        self._sleepers: dict[threading.Thread, tuple[threading.Event, float]] = {}
-        # Guards the three attributes above, and is notified when a thread goes to sleep.
+        self._wakers: weakref.WeakSet[Waker] = weakref.WeakSet()
+        # The runs that are asleep, each with the time at which it is due to wake.
+        self._sleepers: dict[Waker, float] = {}
+        # Guards the attributes above, and is notified when a run goes to sleep.
         self._changed = threading.Condition()
 
     def now(self) -> float:
@@ -47,57 +48,57 @@ class ManualClock:
             target, hung = self._now + seconds, set[object]()
             while True:
                 self._wait_until_idle(hung)
-                due = min((deadline for _, deadline in self._sleepers.values()), default=math.inf)
+                due = min(self._sleepers.values(), default=math.inf)
                 if due > target + _ROUNDING:
                     break
                 self._now = max(self._now, due)
-                for event, deadline in self._sleepers.values():
+                for waker, deadline in self._sleepers.items():
                     if deadline <= self._now:
-                        event.set()
+                        waker.wake()
             self._now = max(self._now, target)
 
-    def wait_until(self, event: threading.Event, deadline: float | None) -> None:
-        """Blocks until ``event`` is set, which ``advance`` does at ``deadline``.
+    def sleep(self, waker: Waker, until: float, patience: float) -> None:
+        """A poller calls this to sleep until ``advance`` reaches ``until``. A test needn't."""
 
-        The poller calls this to sleep. A test doesn't need to.
-        """
-        me = threading.current_thread()
+        def on_waking() -> None:
+            with self._changed:
+                self._sleepers.pop(waker, None)
+
         with self._changed:
-            if deadline is not None and deadline <= self._now:
+            if until <= self._now:
                 return
-            self._sleepers[me] = event, math.inf if deadline is None else deadline
+            self._sleepers[waker] = until
             self._changed.notify_all()
-        event.wait()
-        with self._changed:
-            del self._sleepers[me]
+        try:
+            waker.sleep(patience, on_waking)
+        finally:
+            on_waking()
 
-    def watch(self, thread: threading.Thread) -> None:
-        """Makes ``advance`` wait for ``thread`` whenever that thread is awake.
-
-        The poller calls this when it starts its thread. A test doesn't need to.
-        """
+    def watch(self, waker: Waker) -> None:
+        """A poller calls this for each run, so that ``advance`` waits for it. A test needn't."""
         with self._changed:
-            self._threads.add(thread)
+            self._wakers.add(waker)
 
     def _wait_until_idle(self, hung: set[object]) -> None:
-        """Waits until no watched thread is awake and no read is in flight.
+        """Waits until no run is awake, and none has a read or a call in flight.
 
-        Threads and reads that take too long are added to ``hung``, and aren't waited for again. A
-        thread leaves that set when it next goes to sleep.
+        Those that take too long are added to ``hung``. A run leaves it when it next goes to sleep.
         """
         give_up = real_monotonic() + _PATIENCE
         while True:
-            self._threads = {thread for thread in self._threads if thread.is_alive()}
             hung.difference_update(self._sleepers)
-            busy = set[object](self._threads - {threading.current_thread()})
-            for thread, (event, _) in self._sleepers.items():
-                # A finishing read sets the event and then leaves in_flight. Looking in the opposite
-                # order means that at least one of the two shows the poller as busy.
-                busy.update(getattr(event, "in_flight", ()))
-                if not event.is_set():
-                    busy.discard(thread)
+            busy = set[object]()
+            for waker in self._wakers:
+                if waker in self._sleepers:
+                    # A finishing read sets the event and then leaves in_flight. Looking in the
+                    # opposite order means that at least one of the two shows the run as busy.
+                    busy.update(waker.in_flight)
+                    if not waker.event.is_set():
+                        continue
+                if waker.thread not in (None, threading.current_thread()):
+                    busy.add(waker)
             if not (busy := busy - hung):
                 return
             if real_monotonic() > give_up:
                 hung |= busy
-            self._changed.wait(0.005)  # Poll, since a thread that ends doesn't notify.
+            self._changed.wait(0.005)  # Poll, since a run that closes doesn't notify.

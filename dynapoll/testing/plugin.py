@@ -156,9 +156,9 @@ def _stop_leaked(runs: set[Run[Any]]) -> list[str]:
     from dynapoll._util.monotonic import real_monotonic
 
     deadline = real_monotonic() + _GRACE
-    leaked = [run for run in runs if not run.wait(deadline - real_monotonic())]
+    leaked = [run for run in runs if not run.closed.wait(deadline - real_monotonic())]
     for run in leaked:
         run.stop(dynapoll.StopReason.STOPPED)
     for run in leaked:
-        run.wait(_GRACE)
+        run.closed.wait(_GRACE)
     return sorted(run.name for run in leaked)

@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 from dynapoll._util.monotonic import real_monotonic
 from dynapoll._util.text import printable, quoted
 from dynapoll.errors import DynapollError
-from dynapoll.run.scheduler import Ending
+from dynapoll.run.life import Ending
 from dynapoll.run.source import E
 from dynapoll.sinks.poller import Poller
 
@@ -72,9 +72,7 @@ class EventRecorder(Generic[E]):
             what = f"event(s) that pass {getattr(match, '__name__', match)}"
             return self._wait(self._events, match, count, timeout, what)
         what = "event(s)" if match is None else f"{match!r} event(s)"
-        return self._wait(
-            self._events, lambda e: match in {None, e.event_type}, count, timeout, what
-        )
+        return self._wait(self._events, lambda e: match in {None, _type(e)}, count, timeout, what)
 
     def wait_for_errors(self, count: int = 1, timeout: float = 5) -> list[DynapollError]:
         """Waits until at least ``count`` errors have been reported, and returns them all.
@@ -142,8 +140,7 @@ class EventRecorder(Generic[E]):
         return run.ending
 
     def _summary(self) -> str:
-        """Returns what has arrived and whether the poller is running, for a failure's message."""
-        events = [f"{quoted(e.event_type)} at {quoted(_key(e))}" for e in self.events]
+        events = [f"{quoted(_type(e))} at {quoted(_key(e))}" for e in self.events]
         errors = [
             f"{getattr(e, 'code', type(e).__name__)}: {printable(str(e))}" for e in self.errors
         ]
@@ -154,6 +151,10 @@ class EventRecorder(Generic[E]):
             lines += (f"  {item}" for item in items[-_MOST_LISTED:])
         lines.append(f"The poller is {'running' if self._poller.is_polling() else 'not running'}.")
         return "\n".join(lines)
+
+
+def _type(event: Any) -> object:
+    return event.event_type
 
 
 def _key(event: Any) -> Any:

@@ -18,12 +18,13 @@ from dynapoll.config import Config, scopes, values
 from dynapoll.config.loader import resolve
 from dynapoll.errors import DynapollError, InputError
 from dynapoll.events import DynamoDbEvent, Key, check_workflow_id
-from dynapoll.run.assembly import assemble
-from dynapoll.run.loop import log_error
+from dynapoll.run.loop import Run
+from dynapoll.run.narration import log_error
 from dynapoll.run.source import StopReason
 from dynapoll.run.stats import Stats
 from dynapoll.run.sync import WAIT_SLICE
-from dynapoll.sinks.loop import Loop, LoopOptions
+from dynapoll.sinks.foreground import Foreground
+from dynapoll.sinks.iteration import Iteration
 from dynapoll.web.receipts import Receipt, Tally, read_receipt
 from dynapoll.workflows.source import WorkflowSource
 
@@ -128,10 +129,10 @@ class Stream:
         Returns False, having sent no event, if they never do.
         """
         source, tally = WorkflowSource(self._config, self._workflow_id), Tally(self._workflow_id)
-        loop = Loop[DynamoDbEvent](LoopOptions(on_error=self._on_error))
-        run = assemble(source, self._config, loop)
+        run = Run(source, self._config)
+        sink = Iteration(run, Foreground(on_error=self._on_error, patience=WAIT_SLICE))
         try:
-            with contextlib.closing(loop.pages()) as pages:
+            with contextlib.closing(sink.pages()) as pages:
                 for page in pages:
                     text = ""
                     for event in page:

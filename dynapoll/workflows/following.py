@@ -1,21 +1,18 @@
-"""``follow``, which gives one workflow's events to a ``for`` loop.
-
-A *workflow* is the items that share a partition key. ``service.py`` gives the same events to
-callbacks instead.
-"""
+"""``follow``, which gives one workflow's events to a ``for`` loop."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from dynapoll.checkpoints.targets import CheckpointTarget
+from dynapoll.checkpoints.targets import CheckpointTarget, store_for
 from dynapoll.config import Config, scopes
 from dynapoll.config.loader import resolve
 from dynapoll.events import DynamoDbEvent, Key
 from dynapoll.events.filtering import type_filter
-from dynapoll.run.assembly import assemble
 from dynapoll.run.clock import Clock
+from dynapoll.run.loop import Run
 from dynapoll.sinks.follower import Follower
-from dynapoll.sinks.loop import Loop, LoopOptions
+from dynapoll.sinks.foreground import Foreground
+from dynapoll.sinks.iteration import Iteration
 from dynapoll.workflows.source import WorkflowSource
 from dynapoll.workflows.start import Since
 
@@ -56,9 +53,8 @@ def follow(
     it in parts, use it in a ``with`` block.
     """
     scopes.refuse_others("follow()", settings, *scopes.ONE_WORKFLOW, scopes.WATCHING)
-    options = LoopOptions(timeout=timeout, until=until, event_types=type_filter(event_types))
+    foreground, wanted = Foreground(timeout=timeout, until=until), type_filter(event_types)
     config = resolve(config, {"stop_on_permanent_error": True} | settings)
     source = WorkflowSource(config, workflow_id, since, last)
-    loop = Loop[DynamoDbEvent](options)
-    assemble(source, config, loop, checkpoint, clock)
-    return Follower(loop)
+    run = Run(source, config, store_for(checkpoint, config), clock)
+    return Follower(Iteration(run, foreground, wanted))

@@ -1,20 +1,16 @@
-"""``DynamoDbPollingService``, which gives one workflow's events to callbacks.
-
-A *workflow* is the items that share a partition key. This module also keeps the one service that a
-process can share. ``following.py`` gives the same events to a ``for`` loop instead.
-"""
+"""``DynamoDbPollingService``, which gives one workflow's events to callbacks."""
 
 from functools import partial
 from typing import Any
 
 from dynapoll._util.fork import ForkSafeLock
-from dynapoll.checkpoints.targets import CheckpointTarget
+from dynapoll.checkpoints.targets import CheckpointTarget, store_for
 from dynapoll.config import Config, load_config, scopes
 from dynapoll.config.loader import resolve
 from dynapoll.events import DynamoDbEvent, Key
 from dynapoll.run.clock import Clock
 from dynapoll.run.source import StopReason
-from dynapoll.sinks.poller import Poller
+from dynapoll.sinks.poller import Parts, Poller
 from dynapoll.workflows.source import WorkflowSource
 from dynapoll.workflows.start import Since
 
@@ -62,10 +58,7 @@ class DynamoDbPollingService(Poller[DynamoDbEvent]):
         Raises ``InputError`` for a wrong argument, and ``CheckpointError`` for a checkpoint that
         can't be used. Failed reads aren't raised here, but are sent to ``on_error``.
         """
-        with self._starting() as start:
-            config = self._current_config()
-            source = WorkflowSource(config, workflow_id, since, last)
-            self._launch(start, source, config, checkpoint)
+        self._start(partial(self._parts, workflow_id, since, checkpoint, last))
 
     def run(
         self,
@@ -80,8 +73,7 @@ class DynamoDbPollingService(Poller[DynamoDbEvent]):
         Raises the error that ended the run, if one did. On the main thread, SIGTERM and Ctrl-C stop
         the run cleanly, and Ctrl-C then raises ``KeyboardInterrupt``.
         """
-        start = partial(self.start_polling, workflow_id, since, checkpoint, last=last)
-        return self._run_to_the_end(start)
+        return self._run_here(partial(self._parts, workflow_id, since, checkpoint, last))
 
     def get_current_workflow_id(self) -> str | None:
         """Returns the id that was last started, as text, even if polling has since stopped.
@@ -90,6 +82,13 @@ class DynamoDbPollingService(Poller[DynamoDbEvent]):
         """
         run = self._run
         return None if run is None or self._disposed else run.source.identity["workflow"]
+
+    def _parts(
+        self, workflow_id: Key, since: Since, checkpoint: CheckpointTarget | None, last: int | None
+    ) -> Parts[DynamoDbEvent]:
+        config = self._current_config()
+        source = WorkflowSource(config, workflow_id, since, last)
+        return source, config, store_for(checkpoint, config)
 
     def _current_config(self) -> Config:
         return self._config

@@ -24,7 +24,7 @@ from typing import Any
 from dynapoll.config import Config
 from dynapoll.dynamodb import codec
 from dynapoll.events import Key, kind_of, make_event
-from dynapoll.run.source import Kind, StopReason
+from dynapoll.run.source import StopReason
 from dynapoll.workflows.position import WorkflowPosition
 from dynapoll.workflows.rechecks import KeyRange
 from dynapoll.workflows.schema import Schema
@@ -66,14 +66,11 @@ def dump(position: WorkflowPosition) -> dict[str, Any]:
     }
 
 
-def _describe(state: dict[str, Any]) -> Iterator[tuple[str, object]]:
+def describe(state: dict[str, Any]) -> Iterator[tuple[str, object]]:
     """Yields the labelled facts that the command line shows for a saved state."""
     yield "read through", state["seen"][-1] if state["seen"] else state["floor"]
     yield "keys remembered", f"{len(state['seen']):,}"
     yield "ended", state["outcome"] or "no"
-
-
-KIND = Kind("one workflow", "workflow", "workflow", _describe)
 
 
 def dump_keys(schema: Schema) -> dict[str, Any]:

@@ -1,19 +1,14 @@
-"""Presents one workflow to the engine as a *source*, the engine's name for what it polls.
+"""Presents one workflow as a source, by joining its cursor to the reader that sends queries."""
 
-A *workflow* is the items that share a partition key. The cursor (``cursor.py``) decides what to
-read, and the reader (``reader.py``) sends the queries. This module joins the two, and saves and
-restores the cursor's position. ``run/source.py`` describes what the engine expects.
-"""
-
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import partial
 from typing import Any, Self
 
 from dynapoll._util.text import quoted
 from dynapoll.config import Config
 from dynapoll.events import DynamoDbEvent, Key, check_workflow_id, id_text
-from dynapoll.run.plan_reads import PlanReads
-from dynapoll.run.source import DECISIONS, SourceStep, StopReason
+from dynapoll.run.plans import PlanReads
+from dynapoll.run.source import DECISIONS, Source, SourceStep, StopReason
 from dynapoll.workflows import reader, snapshot
 from dynapoll.workflows.cursor import LOOK_BACK, POLL, Cursor
 from dynapoll.workflows.position import WorkflowPosition
@@ -22,19 +17,10 @@ from dynapoll.workflows.schema import Schema, retry_with_table_keys
 from dynapoll.workflows.start import PendingStart, parse_start
 
 
-class WorkflowSource:
-    """The source for one run over one workflow, which gives its events in sort key order.
-
-    One thread uses it at a time. The requests that it hands out run on reader threads and change
-    none of its state: the schema that a request found is kept only when its reply is accepted.
-
-    Making one does no I/O. It raises ``InputError`` for a wrong id, ``since`` or ``last``.
-    """
+class WorkflowSource(Source[DynamoDbEvent]):
+    """Making one does no I/O. It raises ``InputError`` for a wrong id, ``since`` or ``last``."""
 
     lanes: Collection[str] = (POLL, LOOK_BACK)
-    is_in_dynamodb = True
-    # A workflow has none of these optional parts of a source.
-    lag = behind = backfilled = owed_call = mark_progress = changes = partition_of = None
     default_start = "its first event"
 
     def __init__(
@@ -42,7 +28,7 @@ class WorkflowSource:
     ) -> None:
         check_workflow_id(workflow_id)
         self.name = id_text(workflow_id)
-        self.identity: Mapping[str, str | None] = {
+        self.identity = {
             "workflow": self.name,
             "table": config.table_name,
             "sort key": config.sort_key,
@@ -59,7 +45,6 @@ class WorkflowSource:
         self.start_over()
 
     def next_step(self, lane: str, now: float) -> SourceStep[DynamoDbEvent]:
-        """Returns the cursor's next step for a lane, with a query wrapped as a ``Read``."""
         if isinstance(step := self._cursor.next_step(lane, now), DECISIONS):
             return step
         read = partial(reader.read, workflow_id=self._workflow_id, query=step)
@@ -71,18 +56,15 @@ class WorkflowSource:
         return self._reads.read(plan, request, self._take_answer, is_poll=lane == POLL)
 
     def finish(self, reason: StopReason, now: float) -> None:
-        """Asks the run to deliver everything stored by now, and then end with ``reason``."""
         self._cursor.finish(reason, now)
 
     def snapshot(self) -> dict[str, Any] | None:
-        """Returns the position as JSON values, or ``None`` if there is nothing to save yet."""
         position = self._cursor.position
         if position.highest is None:
             return None
         return snapshot.dump(position) | snapshot.dump_keys(self._schema)
 
     def restore(self, stored: dict[str, Any]) -> None:
-        """Resumes from a snapshot, ignoring ``since`` and ``last``. Raises if it is damaged."""
         schema = snapshot.load_keys(stored, self._assumed)
         self._start_at(
             snapshot.load(stored, schema.config, schema.partition(self._workflow_id)), None
@@ -90,7 +72,6 @@ class WorkflowSource:
         self._schema = schema
 
     def start_over(self) -> None:
-        """Forgets what has been delivered, and goes back to the start that the caller asked for."""
         self._start_at(WorkflowPosition(), self._since)
 
     def carry_on(self, previous: Self) -> None:

@@ -18,14 +18,14 @@ from dynapoll.changes.client.transport import Transport, check_key, feed_url
 from dynapoll.changes.client.veritas import VeritasSource
 from dynapoll.changes.model import Change
 from dynapoll.changes.wsgi.params import parse_wait
-from dynapoll.checkpoints.targets import CheckpointTarget
+from dynapoll.checkpoints.targets import CheckpointTarget, store_for
 from dynapoll.config import Config, scopes
 from dynapoll.config.settings import parse
 from dynapoll.errors import ConfigError, InputError
 from dynapoll.events.since import When
 from dynapoll.run.clock import Clock
 from dynapoll.run.source import StopReason
-from dynapoll.sinks.poller import Poller
+from dynapoll.sinks.poller import Parts, Poller
 
 DIALECTS = (NativeSource.dialect, VeritasSource.dialect)
 
@@ -144,9 +144,7 @@ class ChangesPoller(Poller[Change]):
         Raises ``InputError`` if ``since`` isn't a time, and ``CheckpointError`` if the checkpoint
         can't be used, as when it was saved for another URL, dialect or filter.
         """
-        with self._starting() as start:
-            source = self._feed.source(since, self._config)
-            self._launch(start, source, self._config, checkpoint)
+        self._start(lambda: self._parts(since, checkpoint))
 
     def run(
         self,
@@ -158,7 +156,7 @@ class ChangesPoller(Poller[Change]):
         Raises the error that ended the run, if one did. On the main thread, SIGTERM and Ctrl-C stop
         the run cleanly, and Ctrl-C then raises ``KeyboardInterrupt``.
         """
-        return self._run_to_the_end(lambda: self.start_polling(since, checkpoint))
+        return self._run_here(lambda: self._parts(since, checkpoint))
 
     @property
     def tasks(self) -> Mapping[str, dict[str, Any]]:
@@ -169,3 +167,8 @@ class ChangesPoller(Poller[Change]):
         """
         source = None if (run := self._run) is None else run.source
         return source.tasks if isinstance(source, FeedSource) else Tasks({})
+
+    def _parts(
+        self, since: str | datetime | timedelta | None, checkpoint: CheckpointTarget | None
+    ) -> Parts[Change]:
+        return self._feed.source(since, self._config), self._config, store_for(checkpoint, None)

@@ -1,8 +1,6 @@
 """The base class of a feed's sources, with the state that both dialects need.
 
-A *source* tells the engine what to do next: send a request, deliver some changes, or sleep.
-``run/source.py`` describes each member that the engine uses. A *dialect* is a kind of server,
-and has a subclass here that knows how to ask it for changes.
+A *dialect* is a kind of server, and has a subclass that knows how to ask it for changes.
 
 A source takes in each response as a whole. Its *cursor* (the time up to which it has read), its
 ETag and its cache of tasks all move at once, and the response's changes join a queue of pending
@@ -25,7 +23,7 @@ from dynapoll._util.times import format_time, parse_time
 from dynapoll.changes.board import Filter
 from dynapoll.changes.client.transport import Transport
 from dynapoll.changes.model import Change
-from dynapoll.run.source import CaughtUp, End, Page, Read, SourceStep, StopReason
+from dynapoll.run.source import CaughtUp, End, Page, Read, Source, SourceStep, StopReason
 
 # Many pending changes are delivered in pages, with a save after each. Every save compares the whole
 # state with the last one, so a large board gets larger pages instead of more of them.
@@ -65,6 +63,13 @@ class _SavedState(msgspec.Struct):
     pending: list[Change]
 
 
+def describe(state: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    """Yields the labels and values that ``dynapoll checkpoint show`` prints."""
+    yield "read through", state["cursor"]
+    yield "tasks", f"{len(state['tasks']):,}"
+    yield "undelivered", f"{len(state['pending']):,}"
+
+
 def checked_tasks(tasks: dict[str, str]) -> dict[str, str]:
     """Returns tasks that were read from a checkpoint, or raises if one isn't a JSON object."""
     for text in tasks.values():
@@ -82,7 +87,7 @@ def _private_copy(change: Change) -> Change:
     return attrs.evolve(change, data=data, task=task)
 
 
-class FeedSource(abc.ABC):
+class FeedSource(Source[Change]):
     """One run's position in a feed, its cache of tasks, and the changes still to deliver.
 
     The cache already includes the effect of every pending change. One thread uses a source at a
@@ -91,14 +96,11 @@ class FeedSource(abc.ABC):
 
     dialect: str
     lanes: Collection[str] = ("feed",)
-    is_in_dynamodb = False
-    # The optional members of the engine's Source, none of which a feed has.
-    lag = behind = backfilled = owed_call = mark_progress = changes = partition_of = None
     default_start = "the whole board"
 
     def __init__(self, transport: Transport, filter: Filter, since: int | None) -> None:
         self.name = transport.url
-        self.identity: Mapping[str, str | None] = {
+        self.identity = {
             "feed": transport.url,
             "dialect": self.dialect,
             "status filter": filter.status,
@@ -111,7 +113,6 @@ class FeedSource(abc.ABC):
         self.start_over()
 
     def start_over(self) -> None:
-        """Forgets all that has been read, and returns to the state of a new source."""
         # Changes up to this time update the cache, but aren't delivered.
         self._since = self._first_since
         self._cursor: str | None = None
@@ -132,7 +133,6 @@ class FeedSource(abc.ABC):
         return Tasks(self._tasks)
 
     def next_step(self, lane: str, now: float) -> SourceStep[Change]:
-        """Returns pending changes if there are any, else the poll's end or the next request."""
         if self._pending or self._unsaved:
             self._unsaved = False
             size = max(_PAGE_SIZE, len(self._tasks) // _MAX_PAGES_PER_BOARD)
@@ -150,12 +150,10 @@ class FeedSource(abc.ABC):
         self._pending.popleft()
 
     def finish(self, reason: StopReason, now: float) -> None:
-        """Ends the run after one more complete poll, which must begin after this call."""
         self._finish_reason = self._finish_reason or reason
         self._read_since_finish = False
 
     def snapshot(self) -> dict[str, Any] | None:
-        """Returns the state for a checkpoint, or ``None`` if no response has come yet."""
         if self._cursor is None:
             return None
         pending = [attrs.asdict(change, recurse=False) for change in self._pending]
@@ -163,7 +161,6 @@ class FeedSource(abc.ABC):
         return state | {"pending": pending} | self._dump()
 
     def restore(self, state: dict[str, Any], /) -> None:
-        """Resumes from a result of ``snapshot``, or raises if that state is damaged."""
         saved = msgspec.convert(state, _SavedState)
         parse_time(saved.cursor)
         tasks = checked_tasks(saved.tasks)

@@ -35,9 +35,9 @@ from typing import Any
 
 from dynapoll._util.monotonic import real_monotonic
 from dynapoll._util.text import printable, quoted
+from dynapoll.checkpoints.checkpoint import refusal
 from dynapoll.checkpoints.lease import Claim
-from dynapoll.checkpoints.saver import refusal
-from dynapoll.checkpoints.shared import SharedStore
+from dynapoll.checkpoints.store import Store
 from dynapoll.config.parts import Connection
 from dynapoll.dynamodb import codec, failures
 from dynapoll.dynamodb.delete import MOST_DELETES_A_REQUEST, delete_items
@@ -64,7 +64,7 @@ _MOST_SERIES = 8
 _MOST_DELETED_UNITS = 100
 
 
-class DynamoDbCheckpointStore(SharedStore):
+class DynamoDbCheckpointStore(Store):
     """The checkpoint called ``name`` in ``table``. With ``may_create``, a missing table is made.
 
     The object remembers the head as it last read or wrote it, so that a save needs no read. That
@@ -76,6 +76,8 @@ class DynamoDbCheckpointStore(SharedStore):
     failure raises ``SourceError``, and any other raises ``CheckpointError``. A table that vanishes
     after it has been used is such a permanent failure, and isn't made again.
     """
+
+    is_shared = True
 
     def __init__(self, connection: Connection, table: str, name: str, *, may_create: bool) -> None:
         self.name = printable(f"dynamodb://{table}/{name}", 200)

@@ -15,7 +15,7 @@ class Command(FollowingCommand):
 
     help = "Follow a workflow's events until it ends or, with --all, the whole table's."
 
-    _flags, _later_flags = flags.FOR_TAIL, flags.LATER_FOR_TAIL
+    _flags = flags.FOR_TAIL
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument(

@@ -1,30 +1,18 @@
-"""Lets the ``dynapoll checkpoint`` commands describe and change a table's saved state.
-
-Those commands work on a checkpoint of any kind of source: a workflow, a table or a feed. Each kind
-provides a ``KIND`` with the functions that understand its own state, and this is the table's. The
-functions return new states and store nothing. Only ``_rewind`` makes a request to DynamoDB.
-
-A *parked* event is one whose handler failed, and which was set aside in the checkpoint.
-``on_backfilled`` is the user's callback for the end of a *backfill*, a scan of the stored items.
-"""
+"""Lets the ``dynapoll checkpoint`` commands describe and change a table's saved state."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from dynapoll.checkpoints.kinds import TABLE
 from dynapoll.config import load_config
-from dynapoll.run.source import Kind
 from dynapoll.streams import rewind
 from dynapoll.streams.position import iso_time
 from dynapoll.streams.reader import Reader
 from dynapoll.streams.requests import DescribeTable, TableInfo
 from dynapoll.streams.snapshot import OWES, dump, load
 
-# A checkpoint's *identity* is the mapping that says what it belongs to. Only the identity of a
-# table's checkpoint has the key below, whose value is the table's name.
-_MARKER = "stream of"
 
-
-def _describe(state: dict[str, Any]) -> Iterator[tuple[str, object]]:
+def describe(state: dict[str, Any]) -> Iterator[tuple[str, object]]:
     """Yields the labels and values that ``dynapoll checkpoint show`` prints."""
     position = load(state)
     lineage = position.lineage
@@ -39,7 +27,7 @@ def _describe(state: dict[str, Any]) -> Iterator[tuple[str, object]]:
         yield "on_backfilled", "still to be called"
 
 
-def _handled_through(state: dict[str, Any]) -> float:
+def handled_through(state: dict[str, Any]) -> float:
     """Returns the server's time before which every write has been handled or parked.
 
     The result combines two things in the state. Each shard (a part of the stream) has its own time,
@@ -50,7 +38,7 @@ def _handled_through(state: dict[str, Any]) -> float:
     return load(state).progress()
 
 
-def _rewind(
+def rewound(
     identity: Mapping[str, Any],
     state: dict[str, Any],
     to: str,
@@ -63,21 +51,16 @@ def _rewind(
     server's time, and because the stream may have been replaced since the state was saved.
     """
     start, saved = rewind.destination(to), load(state)
-    config = load_config(**settings, table_name=identity[_MARKER])
+    config = load_config(**settings, table_name=identity[TABLE])
     table = Reader(config).read(DescribeTable(), None)
     assert isinstance(table, TableInfo)
     position = rewind.rewound(saved, start, table, parked)
     return dump(position), rewind.effect(saved, position, parked)
 
 
-def _cancel_on_backfilled(state: dict[str, Any]) -> dict[str, Any] | None:
+def cancel_on_backfilled(state: dict[str, Any]) -> dict[str, Any] | None:
     """Returns the state with its pending ``on_backfilled`` call cancelled, or ``None`` if none.
 
     Dropping a parked event needs this, because the call promises that every item has been handled.
     """
     return state | {OWES: False} if state.get(OWES) else None
-
-
-KIND = Kind(
-    "a whole table", _MARKER, "table", _describe, _handled_through, _rewind, _cancel_on_backfilled
-)

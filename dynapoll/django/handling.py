@@ -1,0 +1,45 @@
+"""The sink that gives a run's events to a command's handler, outside any transaction."""
+
+from collections.abc import Callable
+from typing import Any
+
+from dynapoll.checkpoints.checkpoint import Save
+from dynapoll.django.connections import close_stale_connections, reset_as_between_requests
+from dynapoll.run.loop import Run
+from dynapoll.run.sink import Call, Entry, Outcome, Sink
+from dynapoll.sinks.policy import Policy, after_backfilled
+
+
+class Handling(Sink):
+    """Only an ``Exception`` counts as a handler's failure. Anything else ends the command."""
+
+    def __init__(
+        self, run: Run[Any], handle: Callable[[Any], object], on_backfilled: Callable[[int], object]
+    ) -> None:
+        self._run, self._policy = run, Policy(run)
+        self._handle, self._on_backfilled = handle, on_backfilled
+
+    def take(self, entries: list[Entry]) -> Outcome:
+        [entry] = entries
+        self._policy.keep_original(entry)
+        try:
+            with self._run.calls.during(entry.event, is_timed=True):
+                return self._call(self._handle, entry.event)
+        except Exception as cause:
+            return self._policy.after(entry, [cause])
+
+    def backfilled(self, generation: int) -> Outcome:
+        try:
+            return self._call(self._on_backfilled, generation)
+        except Exception as cause:
+            return after_backfilled(cause)
+
+    def commit(self, save: Save) -> None:
+        # The last save can come hours after the last event, when the server has long hung up.
+        close_stale_connections()
+        save()
+
+    def _call(self, handler: Callable[[Any], object], subject: object) -> Call:
+        reset_as_between_requests()
+        handler(subject)
+        return Call.HANDLED
