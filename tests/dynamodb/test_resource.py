@@ -22,7 +22,7 @@ def test_one_resource_is_shared_by_equal_connection_settings_until_reset():
         [resource] = {
             id(r): r for r in pool.map(lambda _: get_dynamodb_resource(), range(8))
         }.values()
-    assert get_dynamodb_resource(table_name="other", interval=9) is resource
+    assert get_dynamodb_resource(table_name="other") is resource
     assert get_dynamodb_resource(region="eu-west-1") is not resource
     config = resource.meta.client.meta.config
     assert (config.connect_timeout, config.read_timeout, config.max_pool_connections) == (

@@ -82,7 +82,7 @@ def test_only_a_stuck_handler_or_an_ended_run_is_unhealthy(memory, make_service,
 
 
 def test_a_stuck_on_error_is_unhealthy_but_is_not_timed_as_a_handler(memory, make_service, watch):
-    service, gate = make_service(interval=0.01, stuck_after=0.05), Gate()
+    service, gate = make_service(interval=0.01, stuck_after=0.05, on_failure="skip"), Gate()
     port = watch(service)
     memory.put(1)
     service.subscribe(lambda event: 1 / 0, on_error=gate.block)

@@ -83,9 +83,9 @@ def test_a_prefix_keeps_a_shared_tables_other_items_out(table, make_service, clo
 
 
 def test_names_may_be_reserved_words_or_hold_punctuation(table):
-    names = {"partition_key": "a.b #c", "sort_key": "order", "type_attribute": "type"}
+    names = {"partition_key": "a.b #c", "sort_key": "order"}
     table.remake(**names)
-    config = dynapoll.load_config(**names, complete_types="done")
+    config = dynapoll.load_config(**names, type_attribute="type", complete_types="done")
     written = dynapoll.emit("' OR :x", "done", config=config)
     assert list(follow("' OR :x", 10, config=config)) == [written]
 
