@@ -1,4 +1,4 @@
-"""Writes what a release stores and accepts into a folder named for its version.
+"""Writes what a release stores into a folder named for its version.
 
 Run it once for each release, while ``dynapoll/`` is that release's, and never edit what it wrote:
 
@@ -8,9 +8,7 @@ It reaches only servers that it starts on loopback. The tests share its data and
 """
 
 import contextlib
-import importlib
 import importlib.metadata
-import inspect
 import itertools
 import json
 import os
@@ -24,7 +22,6 @@ from unittest import mock
 from wsgiref.simple_server import make_server
 
 import boto3
-import click
 from freezegun import freeze_time
 
 import dynapoll
@@ -57,8 +54,6 @@ BEFORE_THE_TRIM = [
     ("task.created", "shed", {"status": "todo", "project": "garden"}),
     ("task.deleted", "shed", {}),
 ]
-# Their callers are dynapoll's own.
-_NOT_CONSTRUCTED = {"ChangeLog", "EmbeddedTable", "StopReason", "Subscription", "CheckpointStore"}
 
 
 @contextlib.contextmanager
@@ -111,81 +106,6 @@ def plain_client(endpoint_url):
     """One that takes and gives items as DynamoDB spells them."""
     session = boto3.Session("fake", "fake", region_name="us-east-1")
     return session.client("dynamodb", endpoint_url=endpoint_url)
-
-
-def calls():
-    """Each public name and member, with its parameters if it is to be called."""
-    found = {}
-    for package in ("dynapoll", "dynapoll.changes", "dynapoll.testing", "dynapoll.django"):
-        module = importlib.import_module(package)
-        for name in module.__all__:
-            value, path = getattr(module, name), f"{package}:{name}"
-            found[path] = None if name in _NOT_CONSTRUCTED else _parameters(value)
-            for base in getattr(value, "__mro__", ()):
-                if base.__module__.startswith("dynapoll"):
-                    for member in (member for member in vars(base) if member[0] != "_"):
-                        found[f"{path}.{member}"] = _parameters(getattr(value, member))
-    return found
-
-
-def _parameters(function):
-    """Each as "KIND name" or "KIND name=default"."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return None
-    return [
-        f"{p.kind.name} {p.name}" + ("" if p.default is p.empty else f"={p.default!r}")
-        for p in parameters
-    ]
-
-
-def commands():
-    """For each command, what each flag takes, and its arguments by position."""
-    from django.core.management.base import BaseCommand
-
-    from dynapoll.django import PollingCommand, TableCommand
-    from dynapoll.django.management.commands.dynapoll_tail import Command
-
-    found, djangos = dict(_click_commands("dynapoll", cli.main)), _django_flags(BaseCommand)
-    ours = {
-        "dynapoll_tail": Command,
-        "PollingCommand": PollingCommand,
-        "TableCommand": TableCommand,
-    }
-    for name, command in ours.items():
-        found[name] = {f: takes for f, takes in _django_flags(command).items() if f not in djangos}
-    return found
-
-
-def _django_flags(command):
-    from django.core.management.base import CommandParser
-
-    add, flags = CommandParser.add_argument, {}
-
-    def note(parser, *spellings, **options):
-        action = add(parser, *spellings, **options)
-        usual = "store" if action.option_strings else "optional"
-        takes = "required" if action.required else options.get("action", usual)
-        flags.update(dict.fromkeys(spellings, takes))
-        return action
-
-    with mock.patch.object(CommandParser, "add_argument", note):
-        command().create_parser("manage.py", "command")
-    return flags
-
-
-def _click_commands(name, command):
-    flags = {}
-    for position, parameter in enumerate(command.params):
-        if isinstance(parameter, click.Option):
-            takes = "nothing" if parameter.is_flag else "values" if parameter.multiple else "value"
-            flags |= dict.fromkeys(parameter.opts, "required" if parameter.required else takes)
-        else:
-            flags[f"argument {position + 1}"] = "required" if parameter.required else "optional"
-    yield name, flags
-    for word, subcommand in getattr(command, "commands", {}).items():
-        yield from _click_commands(f"{name} {word}", subcommand)
 
 
 def _write_json(name, document):
