@@ -1,5 +1,5 @@
 """Shows workflows in a browser.
 
 ``stream`` sends one workflow as server-sent events, for any web application. ``viewer`` is the
-server behind ``dynapoll ui``, which is built on that, and its page is in ``static/``.
+app behind ``dynapoll ui``, which is built on that and on ``server``. Its page is in ``static/``.
 """

@@ -13,24 +13,20 @@ These routes are not a public API.
 import contextlib
 import json
 import secrets
-import socket
-import socketserver
 import threading
-from http.server import BaseHTTPRequestHandler
 from importlib import resources
 from pathlib import PurePath
-from typing import Any
 from urllib.parse import parse_qsl, quote
 
 import attrs
 
-from dynapoll._util.text import printable
 from dynapoll.config import Config
-from dynapoll.errors import ConfigError, DynapollError, InputError, SourceError
+from dynapoll.errors import DynapollError, InputError, SourceError
 from dynapoll.events import DynamoDbEvent, check_workflow_id
 from dynapoll.run.stats import Stats
 from dynapoll.web import messages
 from dynapoll.web.directory import Directory
+from dynapoll.web.server import Request, Server
 from dynapoll.web.stream import Stream
 
 # A browser makes six connections to one server, and needs one to spare for pages and the list.
@@ -53,60 +49,38 @@ _HEADERS = {
 }
 
 
-class Viewer(socketserver.ThreadingTCPServer):
-    """The viewer's server, which handles each request on a thread of its own.
+class Viewer(Server):
+    """A ``port`` of 0 picks a free one. ``stream`` keeps the list live from the table's stream."""
 
-    It listens from construction, on a free port if ``port`` is 0, and raises ``ConfigError`` if it
-    can't. ``stream`` keeps the list live from the table's stream. At most ``MOST_STREAMS``
-    workflows are followed at a time.
-    """
-
-    daemon_threads = True
+    serves, chosen_by = "the viewer", "--port"
 
     def __init__(self, config: Config, port: int = 0, *, stream: bool = False) -> None:
-        try:
-            listener = socket.create_server(("127.0.0.1", port))
-        except OSError as error:
-            raise ConfigError(
-                f"Can't listen on 127.0.0.1:{port}: {printable(str(error))}. Choose another --port."
-            ) from error
-        socketserver.BaseServer.__init__(self, listener.getsockname(), _Request)
-        self.socket = listener
+        super().__init__("127.0.0.1", port, _Request)
         # The page shows every error, and carries on once its cause is mended.
         self.config = attrs.evolve(config, stop_on_permanent_error=False)
         self.token = secrets.token_urlsafe(16)
         self.directory = Directory(self.config, stream=stream)
         self.streams = threading.BoundedSemaphore(MOST_STREAMS)
-        self.is_closed = False
         static = resources.files("dynapoll.web").joinpath("static")
         self.files = {file.name: file for file in static.iterdir()}
 
     def url(self, workflow_id: str | None = None) -> str:
         """Returns the address of the list or of one workflow's page, with the token."""
         place = "" if workflow_id is None else f"#workflow={quote(workflow_id, safe='')}"
-        return f"http://127.0.0.1:{self.server_address[1]}/{self.token}/{place}"
+        return f"http://127.0.0.1:{self.port}/{self.token}/{place}"
 
     def server_close(self) -> None:
-        """Stops listening, and tells open responses and background reads to end."""
-        self.is_closed = True
-        self.directory.close()
         super().server_close()
+        self.directory.close()
 
 
-class _Request(BaseHTTPRequestHandler):
+class _Request(Request):
     """Answers one request, if it has the token and names this machine as its host."""
 
     server: Viewer
     # The seconds after which a client that has stopped sending or reading is dropped.
     timeout = 30
-    disable_nagle_algorithm = True
-
-    def handle(self) -> None:
-        with contextlib.suppress(ConnectionError):
-            super().handle()
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Logs nothing, because each line would have the token in it."""
+    always_sent = _HEADERS
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
@@ -118,7 +92,7 @@ class _Request(BaseHTTPRequestHandler):
         if not (is_ours and secrets.compare_digest(token.encode(), self.server.token.encode())):
             self._say(403, "Open the address that 'dynapoll ui' printed. It is new at each start.")
         elif not slash:
-            self._begin(307, "text/plain", Location=f"/{token}/")
+            self.begin(307, {"Location": f"/{token}/"})
         elif name == "workflows":
             found = self.server.directory.snapshot(asked.get("version"), rescan="rescan" in asked)
             self._say(200, json.dumps(found), "application/json")
@@ -143,10 +117,10 @@ class _Request(BaseHTTPRequestHandler):
                 503, f"The viewer follows {MOST_STREAMS} workflows at a time. Close another tab."
             )
         try:
-            self._begin(200, "text/event-stream")
+            self.begin(200, {"Content-Type": "text/event-stream; charset=utf-8"})
             with contextlib.closing(stream.chunks(self.headers["Last-Event-ID"])) as chunks:
                 for chunk in chunks:
-                    if self.server.is_closed:
+                    if not self.server.is_open:
                         break
                     if chunk:
                         self.wfile.write(chunk)
@@ -154,21 +128,7 @@ class _Request(BaseHTTPRequestHandler):
             self.server.streams.release()
 
     def _say(self, status: int, text: str, kind: str = "text/plain") -> None:
-        """Sends a whole response."""
-        body = text.encode()
-        self._begin(status, kind, **{"Content-Length": str(len(body))})
-        self.wfile.write(body)
-
-    def _begin(self, status: int, kind: str, **headers: str) -> None:
-        """Sends a response's status and headers."""
-        self.send_response(status)
-        for name, value in {
-            "Content-Type": f"{kind}; charset=utf-8",
-            **_HEADERS,
-            **headers,
-        }.items():
-            self.send_header(name, value)
-        self.end_headers()
+        self.answer(status, text.encode(), f"{kind}; charset=utf-8")
 
 
 class _ViewerStream(Stream):
