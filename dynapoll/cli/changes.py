@@ -14,7 +14,6 @@ from typing import Any
 import click
 from wcwidth import ljust, wcswidth
 
-from dynapoll._util.extras import require
 from dynapoll._util.text import printable, quoted
 from dynapoll._util.times import format_time, now_micros
 from dynapoll.changes import Change, ChangeLog, Grant
@@ -30,6 +29,7 @@ from dynapoll.cli.arguments import one_name, parse_fields, takes
 from dynapoll.cli.foreground import serve_until_signalled
 from dynapoll.commands import exits, flags
 from dynapoll.commands.interrupts import drain
+from dynapoll.config.extras import require
 from dynapoll.config.values import unquoted
 from dynapoll.errors import InputError
 from dynapoll.run.assembly import assemble

@@ -9,7 +9,7 @@ Add ``"dynapoll.django"`` to ``INSTALLED_APPS``, and put dynapoll's settings in 
 - Route to ``changes_view`` to serve a changes feed.
 """
 
-from dynapoll._util.extras import require
+from dynapoll.config.extras import require
 
 require("django", "dynapoll.django")
 

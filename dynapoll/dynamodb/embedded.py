@@ -10,7 +10,7 @@ import subprocess
 import sys
 from typing import Any, Self
 
-from dynapoll._util.extras import require
+from dynapoll.config.extras import require
 from dynapoll.dynamodb.botocore_internals import isolated_session
 from dynapoll.errors import ConfigError, SourceError
 

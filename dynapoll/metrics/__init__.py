@@ -7,7 +7,7 @@ doesn't.
 
 from typing import TYPE_CHECKING
 
-from dynapoll._util.extras import require
+from dynapoll.config.extras import require
 from dynapoll.metrics.watch import Watch, Watchable
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ one.
 import re
 from collections.abc import Iterable
 
-from dynapoll._util.extras import require
 from dynapoll._util.text import printable, quoted
+from dynapoll.config.extras import require
 from dynapoll.errors import InputError
 from dynapoll.mirror.database import Database
 from dynapoll.mirror.sqlite import Sqlite

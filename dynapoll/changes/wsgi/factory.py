@@ -8,11 +8,11 @@ import os
 from typing import TYPE_CHECKING
 from wsgiref.types import WSGIApplication
 
-from dynapoll._util.extras import require
 from dynapoll._util.text import quoted
 from dynapoll.changes.history.log import ChangeLog
 from dynapoll.changes.model import DEFAULT_PATH, DEFAULT_RATE
 from dynapoll.changes.wsgi.keys import KeyLookup, KeysFile
+from dynapoll.config.extras import require
 from dynapoll.errors import ConfigError
 
 if TYPE_CHECKING:

@@ -1,13 +1,10 @@
-"""Checks that an optional dependency is installed, and says how to install it if it isn't.
-
-An *extra* is a named group of optional dependencies, as in ``pip install '.[local]'``.
-"""
+"""Checks that an extra is installed, and says how to install it if it isn't."""
 
 from importlib.util import find_spec
 
 from dynapoll.errors import MissingExtraError
 
-# The modules that each extra in pyproject.toml installs.
+# The modules that each extra in setup.cfg installs.
 _MODULES = {
     "django": ("django",),
     "local": ("moto", "flask", "flask_cors"),
