@@ -95,7 +95,7 @@ class _View:
             for line in self._lines.draw(_for_reading(event, self._config), self._console.width):
                 self._console.line(line)
         elif self._envelope:
-            self._console.text(_in_envelope(event))
+            self._console.text(to_json(envelope_of(event)))
         elif is_removal(event):
             self._console.text(to_json(event.data | {"dynapoll_action": event.action}))
         else:
@@ -142,16 +142,14 @@ def _for_reading(event: DynamoDbEvent, config: Config) -> DynamoDbEvent:
     return class_for(kind)(**members)
 
 
-def _in_envelope(event: DynamoDbEvent) -> str:
-    return to_json(
-        {
-            "workflow_id": event.workflow_id,
-            "timestamp": event.timestamp,
-            "event_type": event.event_type,
-            "action": event.action,
-            "written_at": event.written_at and event.written_at.isoformat(),
-            "record_id": event.record_id,
-            "data": event.data,
-            "previous": event.previous,
-        }
-    )
+def envelope_of(event: DynamoDbEvent) -> dict[str, object]:
+    return {
+        "workflow_id": event.workflow_id,
+        "timestamp": event.timestamp,
+        "event_type": event.event_type,
+        "action": event.action,
+        "written_at": event.written_at and event.written_at.isoformat(),
+        "record_id": event.record_id,
+        "data": event.data,
+        "previous": event.previous,
+    }
