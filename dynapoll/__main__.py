@@ -10,15 +10,11 @@ import signal
 import sys
 from types import FrameType
 
-# The exit status that shells use for a process ended by Ctrl-C, which is 130.
 _INTERRUPTED = 128 + signal.SIGINT
 
 
 def main() -> None:
-    """Runs the command line, and exits with the command's status.
-
-    Ctrl-C exits with 130. click would give 1, which here means that a workflow failed.
-    """
+    """Runs the command line. Ctrl-C exits with 130, since click's 1 means a failed workflow."""
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupt)
     import click

@@ -1,9 +1,4 @@
-"""Exponential backoff and jitter, for every wait in dynapoll that grows.
-
-*Backoff* doubles a wait each time, up to a limit. *Jitter* shortens a wait at random, so that
-clients which failed together don't all try again together. These functions only compute waits, and
-never sleep.
-"""
+"""Computes waits that grow, and jitter, which keeps clients from all trying again together."""
 
 import random
 

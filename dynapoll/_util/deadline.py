@@ -107,8 +107,6 @@ def enforce_on(pool: "HTTPConnectionPool") -> "HTTPConnectionPool":
 
 
 class _Reader(io.RawIOBase):
-    """Reads a response, and checks the deadline before each receive."""
-
     def __init__(self, raw: io.RawIOBase, sock: Any, deadline: _Deadline) -> None:
         self._raw, self._sock, self._deadline = raw, sock, deadline
 
@@ -126,7 +124,6 @@ class _Reader(io.RawIOBase):
 
 @functools.cache
 def _with_deadlines(base: Any) -> Any:
-    """Return a subclass of one of urllib3's connection classes that obeys the current deadline."""
     # This is imported late because it imports ssl, which gevent must patch first.
     import http.client
 

@@ -1,8 +1,7 @@
-"""Keeps dynapoll working in a child process after ``os.fork``.
+"""Keeps dynapoll working in a child process after ``os.fork``, on systems that have it.
 
 A forked child inherits every lock, but only the thread that forked. A lock that another thread held
-would stay locked for ever. This module has a lock that avoids that, and ways to run code around a
-fork. Windows has no fork, so there the hooks are never registered.
+would stay locked for ever.
 """
 
 import logging  # noqa: F401 - see ForkSafeLock.hold_during_fork
@@ -14,13 +13,11 @@ from collections.abc import Callable
 
 
 def in_child(hook: Callable[[], object]) -> None:
-    """Registers ``hook`` to be called in the child after every fork."""
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=hook)
 
 
 def before_fork(hook: Callable[[], object]) -> None:
-    """Registers ``hook`` to be called in the parent before every fork."""
     if sys.platform != "win32":
         os.register_at_fork(before=hook)
 
@@ -43,9 +40,7 @@ class ForkSafeLock:
         self._lock.release()
 
     def hold_during_fork(self) -> None:
-        """Makes every fork wait until no other thread holds this lock.
-
-        The hook can't be removed, so the lock then lives as long as the process.
+        """Makes every fork, for the life of the process, wait until no other thread has this lock.
 
         ``logging`` takes its own lock before a fork, and this lock's holder may need that one in
         order to finish. So our hook has to run first. The hook that was registered last runs first,

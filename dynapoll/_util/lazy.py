@@ -8,10 +8,9 @@ from importlib import import_module
 def exports(
     package: str, homes: dict[str, str]
 ) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
-    """Returns the ``__getattr__`` and ``__dir__`` functions for the package named ``package``.
+    """Returns a package's ``__getattr__`` and ``__dir__``.
 
-    ``homes`` maps the name of each submodule to the names that it provides, separated by spaces. A
-    name is stored in the package when it is first used, so later uses cost nothing extra.
+    ``homes`` maps the name of each submodule to the names that it provides, separated by spaces.
     """
     home_of = {name: home for home, names in homes.items() for name in names.split()}
     namespace = vars(sys.modules[package])

@@ -39,10 +39,7 @@ def without_password(text: str) -> str:
 
 
 def printable(text: str, limit: int | None = None) -> str:
-    """Returns ``text`` with its control characters and other unsafe characters escaped.
-
-    Text that is longer than ``limit`` is first cut to that length, and ends in an ellipsis.
-    """
+    """Escapes unsafe characters, after cutting ``text`` to ``limit`` with an ellipsis."""
     if limit is not None and len(text) > limit:
         text = text[: limit - 1] + "…"
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)

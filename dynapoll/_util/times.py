@@ -1,8 +1,7 @@
-"""Converts instants between ``datetime``, ISO 8601 text, and whole microseconds since 1970.
+"""Converts instants between ``datetime``, ISO 8601 text, and ``micros``: microseconds since 1970.
 
-dynapoll keeps instants as microseconds, called ``micros`` here, because integers compare and add
-exactly. A time that has no zone is taken to be in UTC here. ``events/since.py`` is stricter with
-one that a person gave.
+dynapoll keeps instants as integers because those compare and add exactly. A time that has no zone
+is taken to be in UTC here. ``events/since.py`` is stricter with one that a person gave.
 """
 
 import re
@@ -21,20 +20,15 @@ _ORDINAL_DATE = re.compile(r"^(\d{4})-?(\d{3})(?=$|[T ])")
 
 
 def now_micros() -> int:
-    """Returns the present time by the wall clock.
-
-    It asks ``datetime``, which freezegun freezes on every thread, so a test can fix the result.
-    """
+    """Asks ``datetime`` for the time, since freezegun freezes that on every thread."""
     return to_micros(datetime.now(UTC))
 
 
 def to_micros(moment: datetime) -> int:
-    """Returns a ``datetime`` as microseconds since 1970. One with no zone is taken as UTC."""
     return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // _MICROSECOND
 
 
 def to_datetime(micros: int) -> datetime:
-    """Returns microseconds since 1970 as an aware ``datetime`` in UTC."""
     return _EPOCH + micros * _MICROSECOND
 
 

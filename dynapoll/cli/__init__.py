@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from dynapoll.cli import changes, checkpoints, embedded, listing, mirror, viewing, workflows
+from dynapoll.cli import changes, checkpoints, embedded, mirror, workflows
 from dynapoll.commands import exits
 from dynapoll.errors import DynapollError
 from dynapoll.terminal.console import silence_stdout
@@ -44,8 +44,8 @@ class _MainGroup(click.Group):
         workflows.emit,
         workflows.tail,
         mirror.mirror,
-        listing.ls,
-        viewing.ui,
+        workflows.ls,
+        workflows.ui,
         checkpoints.checkpoint,
         changes.changes,
     ],

@@ -1,9 +1,4 @@
-"""Defines ``demo`` and ``local``, the two commands that need no AWS account.
-
-Both run embedded DynamoDB, which is an emulator on loopback that keeps its data in memory and comes
-with the ``local`` extra. ``demo`` writes sample workflows to it and shows them. ``local`` serves it
-for the user's own programs.
-"""
+"""Defines ``demo`` and ``local``, which run embedded DynamoDB and so need no AWS account."""
 
 import contextlib
 import shlex
@@ -14,13 +9,13 @@ import click
 
 from dynapoll.cli.arguments import takes
 from dynapoll.cli.foreground import serve_until_signalled
-from dynapoll.cli.sample import SampleSeries, SampleWorkflow
-from dynapoll.cli.viewing import view
+from dynapoll.cli.sample import Samples
+from dynapoll.cli.workflows import view
 from dynapoll.commands import flags
 from dynapoll.commands.following import FollowRequest
 from dynapoll.commands.tail import show
 from dynapoll.config import Config, load_config
-from dynapoll.dynamodb.embedded import FAKE_CREDENTIALS, REGION, EmbeddedDynamoDB
+from dynapoll.dynamodb.embedded import EmbeddedDynamoDB
 from dynapoll.errors import InputError, SourceError
 from dynapoll.terminal.console import Console
 from dynapoll.workflows.writer import create_table
@@ -41,25 +36,26 @@ def demo(whole_table: bool, ui: bool, json: bool) -> int:
         # The user's settings are ignored, so that the demo can't write to a real table.
         config = Config(**server.settings)
         create_table(config)
+        samples = running.enter_context(contextlib.closing(Samples(config)))
         if ui:
-            running.enter_context(SampleSeries(config))
+            samples.start_series()
             return view(config)
         if whole_table:
             console.note(
                 "Three workflows write to embedded DynamoDB, and dynapoll follows the table."
             )
-            samples = [running.enter_context(SampleWorkflow(config, n, n * 0.7)) for n in range(3)]
+            for number in range(3):
+                samples.start_ticket(number, delay=number * 0.7)
             request = FollowRequest(
                 workflow_id=None,
                 config=config,
                 since="oldest",
                 timeout=60,
-                until=lambda: all(sample.has_ended for sample in samples),
+                until=samples.have_ended,
             )
         else:
             console.note("Four agents write to embedded DynamoDB, and dynapoll follows them.")
-            sample = running.enter_context(SampleWorkflow(config))
-            request = FollowRequest(workflow_id=sample.id, config=config, timeout=60)
+            request = FollowRequest(workflow_id=samples.start_ticket(), config=config, timeout=60)
         return show(request, console)
 
 
@@ -77,12 +73,7 @@ def local(port: int, **options: Any) -> int:
         variables = {
             **{f"DYNAPOLL_{name.upper()}": value for name, value in given.items()},
             "DYNAPOLL_TABLE_NAME": config.table_name,
-            "DYNAPOLL_ENDPOINT_URL": server.endpoint_url,
-            "DYNAPOLL_REGION": REGION,
-            "AWS_ENDPOINT_URL_DYNAMODB": server.endpoint_url,
-            "AWS_DEFAULT_REGION": REGION,
-            **FAKE_CREDENTIALS,
-            "AWS_ENDPOINT_URL_DYNAMODB_STREAMS": server.endpoint_url,
+            **server.variables,
         }
 
         def serve() -> None:

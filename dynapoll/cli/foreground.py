@@ -9,11 +9,7 @@ from dynapoll.commands import exits
 
 
 def serve_until_signalled(serve: Callable[[], None]) -> int:
-    """Calls ``serve``, interrupts it at the first signal, and returns the exit status.
-
-    The status is 130 after Ctrl-C. It is 0 after SIGTERM, which is how a server is meant to be
-    stopped.
-    """
+    """Returns the exit status: 130 after Ctrl-C, and 0 after SIGTERM, a server's proper stop."""
     caught: list[int] = []
 
     def interrupt(number: int) -> None:

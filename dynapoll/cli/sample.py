@@ -5,12 +5,12 @@ made to show what dynapoll copes with: one tool call fails and is tried again, a
 late, after events with higher sort keys.
 """
 
-import abc
 import contextlib
 import threading
 import uuid
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from functools import partial
+from typing import Any
 
 from dynapoll._util.monotonic import real_monotonic
 from dynapoll._util.times import now_micros
@@ -36,85 +36,72 @@ _DETAILS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 }
 
 
-class _Cancelled(Exception):
-    """Unwinds a writer's threads when its ``with`` block is left early."""
-
-
-class _Writer(abc.ABC):
-    """Writes events in the background from the start of a ``with`` block.
-
-    All its threads have stopped by the time the block is left.
-    """
+class Samples:
+    """Writes tickets in the background. All its threads have stopped once ``close`` returns."""
 
     def __init__(self, config: Config) -> None:
         self._config = config
         self._cancelled = threading.Event()
-        self._writer_thread = self._thread(self._write_all)
+        self._threads: list[threading.Thread] = []
 
-    @property
-    def has_ended(self) -> bool:
-        """Returns True once everything has been written. Ask only inside the block."""
-        return not self._writer_thread.is_alive()
+    def start_ticket(self, number: int = 0, delay: float = 0) -> str:
+        """Starts one ticket after ``delay`` seconds, and returns its workflow id."""
+        ticket = _Ticket(self._config, self._work, number, in_full=False)
+        self._threads.append(_start(partial(ticket.write, delay)))
+        return ticket.id
 
-    def __enter__(self) -> Self:
-        self._writer_thread.start()
-        return self
+    def start_series(self) -> None:
+        """Starts one ticket after another, so that the viewer always has a live one to show."""
 
-    def __exit__(self, *exc_info: object) -> None:
+        def write() -> None:
+            for number in range(_MOST_TICKETS):
+                _Ticket(self._config, self._work, number, in_full=True).write(1 if number else 0)
+
+        self._threads.append(_start(write))
+
+    def have_ended(self) -> bool:
+        return not any(thread.is_alive() for thread in self._threads)
+
+    def close(self) -> None:
         self._cancelled.set()
-        self._writer_thread.join()
-
-    @abc.abstractmethod
-    def _write_all(self) -> None: ...
+        for thread in self._threads:
+            thread.join()
 
     def _work(self, seconds: float) -> None:
-        """Pretends to work for this long. Raises ``_Cancelled`` as soon as the block is left."""
         if self._cancelled.wait(seconds):
             raise _Cancelled
 
-    def _thread(self, part: Callable[[], None]) -> threading.Thread:
-        def play() -> None:
-            with contextlib.suppress(_Cancelled):
-                part()
 
-        return threading.Thread(target=play, name="demo-agent", daemon=True)
+class _Cancelled(Exception):
+    """Unwinds a ticket's threads once the samples are closed."""
 
 
-class SampleSeries(_Writer):
-    """Writes one ticket after another, so that the viewer always has a live one to show."""
+def _start(part: Callable[[], None]) -> threading.Thread:
+    def play() -> None:
+        with contextlib.suppress(_Cancelled):
+            part()
 
-    def _write_all(self) -> None:
-        for number in range(_MOST_TICKETS):
-            with SampleWorkflow(self._config, number, in_full=True) as sample:
-                while not sample.has_ended:
-                    self._work(0.1)
-            self._work(1)
+    thread = threading.Thread(target=play, name="demo-agent", daemon=True)
+    thread.start()
+    return thread
 
 
-class SampleWorkflow(_Writer):
-    """Writes the workflow of one ticket, whose workflow id is ``id``."""
+class _Ticket:
+    """One workflow. ``in_full`` adds the calls' inputs and outputs, and fails every third one."""
 
     def __init__(
-        self, config: Config, number: int = 0, delay: float = 0, *, in_full: bool = False
+        self, config: Config, work: Callable[[float], None], number: int, *, in_full: bool
     ) -> None:
-        """Prepares the ticket with this ``number``, which starts after ``delay`` seconds.
-
-        ``in_full`` adds each call's input and output, and makes every third ticket fail.
-        """
-        super().__init__(config)
+        self._config, self._work = config, work
         self.id = f"ticket-{4127 + number}"
-        self._delay = delay
         self._details = _DETAILS if in_full else {}
         self._fails = in_full and number % 3 == 1
 
-    def _write_all(self) -> None:
-        self._work(self._delay)
+    def write(self, delay: float) -> None:
+        self._work(delay)
         with self._agent("triage", "Routes the ticket"):
             self._call("triage", "crm.lookup_user", 0.6)
-        specialists = [self._thread(self._billing), self._thread(self._technical)]
-        for specialist in specialists:
-            specialist.start()
-        for specialist in specialists:
+        for specialist in [_start(self._billing), _start(self._technical)]:
             specialist.join()
         with self._agent("reply", "Writes the answer"):
             self._call("reply", "mail.send", 0.9, error=_BOUNCE if self._fails else None)

@@ -1,22 +1,29 @@
-"""Defines ``init``, ``emit`` and ``tail``, which make the events table, write to it and follow it.
-
-The body of ``tail`` is in ``commands/tail.py``, because a Django command shares it.
-"""
+"""Defines the commands on the events table: ``init``, ``emit``, ``tail``, ``ls`` and ``ui``."""
 
 import sys
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
+import attrs
 import click
 
+from dynapoll._util.text import printable
+from dynapoll._util.times import now_micros
 from dynapoll.cli.arguments import parse_fields, takes
+from dynapoll.cli.foreground import serve_until_signalled
 from dynapoll.commands import flags
 from dynapoll.commands.tail import show
-from dynapoll.config import load_config
+from dynapoll.config import Config, load_config
 from dynapoll.dynamodb.table import aws_command, describe
 from dynapoll.dynamodb.target import Table, events_table
+from dynapoll.events import check_workflow_id, to_json
 from dynapoll.terminal.console import Console
+from dynapoll.terminal.summary import counted
+from dynapoll.terminal.workflows import draw
+from dynapoll.web.viewer import Viewer
 from dynapoll.workflows import writer
+from dynapoll.workflows.listing import STATES, UNKNOWN, WorkflowInfo, list_workflows
 
 # What each record holds, in each kind of stream.
 _STREAM_KINDS = {
@@ -46,7 +53,6 @@ def init(stream: bool, **options: Any) -> None:
 
 
 def _describe_stream(table: Table) -> None:
-    """Prints what the table's stream holds, with a warning if it lacks the written items."""
     kind = ((describe(table) or {}).get("StreamSpecification") or {}).get("StreamViewType")
     holds = f", and holds {_STREAM_KINDS[kind]} ({kind})" if kind in _STREAM_KINDS else ""
     click.echo(f"Its stream is on{holds}.")
@@ -94,3 +100,65 @@ def tail(workflow: str | None, **options: Any) -> int:
     return show(
         flags.tail_request_from(workflow, options), console, options["type"], options["envelope"]
     )
+
+
+@click.command()
+@click.option("--state", type=click.Choice(STATES), help="List only workflows in this state.")
+@takes(flags.JSON, *flags.TABLE, *flags.TYPES)
+def ls(state: str | None, **options: Any) -> None:
+    """List the table's workflows: the state, first and last key, and last event of each."""
+    config = load_config(**flags.settings_from(options))
+    console = Console(sys.stdout, sys.stderr, json=options["json"])
+    unknown = 0
+
+    def chosen() -> Iterator[WorkflowInfo]:
+        nonlocal unknown
+        for workflow in list_workflows(config=config):
+            unknown += workflow.state == UNKNOWN
+            if state in {None, workflow.state}:
+                yield workflow
+
+    if not console.for_people:  # A pipe gets each one as it is found. A terminal needs them all.
+        for workflow in chosen():
+            members = attrs.asdict(workflow, recurse=False)
+            members["ending"] = workflow.ending and workflow.ending.data
+            console.text(to_json(members | {"last_event": workflow.last_event.data}))
+    elif in_order := sorted(chosen(), key=lambda workflow: workflow.last):
+        for line in draw(in_order, config, console.width, now_micros() / 1e6):
+            console.line(line)
+    elif not unknown:
+        console.note(f"No {state + ' ' if state else ''}workflows in {config.table_name}.")
+    advice = "To read all of a workflow, use 'dynapoll tail ID --no-follow'."
+    if unknown and state not in {None, UNKNOWN}:
+        console.note(f"Left out {counted(unknown, 'workflow')} whose state is unknown.\n{advice}")
+    elif unknown and console.for_people:
+        console.note(f"Unknown means no ending among the last 100 events.\n{advice}")
+
+
+@click.command()
+@click.argument("workflow", required=False)
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="Unless given, a free one.")
+@click.option(
+    "--stream", is_flag=True, help="Keep the list live, as one of the stream's two readers."
+)
+@takes(*flags.TABLE, *flags.TYPES, *flags.PACE)
+def ui(workflow: str | None, port: int, stream: bool, **options: Any) -> int:
+    """Watch the table's workflows in a browser. It only reads, and serves only this machine."""
+    if workflow is not None:
+        check_workflow_id(workflow)
+    return view(load_config(**flags.settings_from(options)), port, workflow, stream=stream)
+
+
+def view(
+    config: Config, port: int = 0, workflow: str | None = None, *, stream: bool = False
+) -> int:
+    """Serves the viewer until a signal comes. Only its address goes to standard output."""
+
+    def serve() -> None:
+        table = printable(config.table_name)
+        click.echo(f"Open this address to watch {table}. Ctrl-C stops.", err=True)
+        click.echo(viewer.url(workflow))
+        viewer.serve_forever()
+
+    with Viewer(config, port, stream=stream) as viewer:
+        return serve_until_signalled(serve)

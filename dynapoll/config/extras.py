@@ -15,10 +15,7 @@ _MODULES = {
 
 
 def require(extra: str, purpose: str) -> None:
-    """Raises ``MissingExtraError`` unless the packages of ``extra`` are installed.
-
-    ``purpose`` starts the message, as in "Serving metrics". None of the packages is imported.
-    """
+    """Raises ``MissingExtraError``, whose message starts with ``purpose``. Imports nothing."""
     if not all(map(find_spec, _MODULES[extra])):
         raise MissingExtraError(
             f"{purpose} needs the '{extra}' extra, dynapoll[{extra}]: "

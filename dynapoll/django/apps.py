@@ -1,7 +1,4 @@
-"""The Django app, which makes ``settings.DYNAPOLL`` a source of dynapoll's settings.
-
-It also has ``manage.py check`` report bad settings. Installing the app starts no polling.
-"""
+"""The Django app, which reads and checks ``settings.DYNAPOLL``. It starts no polling."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,8 +15,6 @@ _ORIGIN = "settings.DYNAPOLL"
 
 
 class DynapollConfig(AppConfig):
-    """Adds ``settings.DYNAPOLL`` to the places where settings are read, and registers its check."""
-
     name = "dynapoll.django"
     label = "dynapoll"
 
@@ -34,7 +29,6 @@ class DynapollConfig(AppConfig):
 
 
 def _layer() -> loader.Layer:
-    """Returns ``settings.DYNAPOLL`` as it is now, with the name that error messages give it."""
     given = getattr(settings, "DYNAPOLL", {})
     if not isinstance(given, Mapping):
         raise ConfigError(f"{_ORIGIN} must be a dict of settings, not {quoted(given)}.")
@@ -42,11 +36,7 @@ def _layer() -> loader.Layer:
 
 
 def check_settings(**_: Any) -> list[checks.CheckMessage]:
-    """Returns a ``dynapoll.E001`` error for each bad entry in ``settings.DYNAPOLL``.
-
-    If those are all good, it loads the settings from every source, such as the environment, and
-    reports the first fault that it meets there.
-    """
+    """Reports each bad entry in ``settings.DYNAPOLL``, or else the first fault elsewhere."""
     faults = []
     try:
         for name, value in _layer()[1].items():

@@ -1,8 +1,6 @@
-"""Sends a workflow's events to a browser as server-sent events, from a Django view.
+"""Wraps ``dynapoll.web.stream`` in a Django response that works under both WSGI and ASGI.
 
-``dynapoll.web.stream`` does the polling and makes the messages. This module wraps them in a
-response that works under both WSGI and ASGI. A stream can stay open for hours, so the request's
-database connections are closed when it starts.
+A stream can stay open for hours, so the request's database connections are closed when it starts.
 """
 
 import asyncio
@@ -69,10 +67,7 @@ def _in_this_thread(chunks: Generator[bytes, None, None]) -> Iterator[bytes]:
 
 
 async def _on_a_thread(chunks: Generator[bytes, None, None]) -> AsyncIterator[bytes]:
-    """Yields the chunks, reading them on a thread that belongs to this stream alone.
-
-    Each read blocks, so a few open browser tabs would use up a shared pool.
-    """
+    """Each read blocks, so a stream has its own thread. A few tabs would use up a shared pool."""
     await sync_to_async(release_connections)()
     loop, deadline = asyncio.get_running_loop(), real_monotonic() + _LONGEST_ON_ASGI
     thread = ThreadPoolExecutor(1, "dynapoll-stream")

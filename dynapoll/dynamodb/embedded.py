@@ -16,7 +16,7 @@ from dynapoll.errors import ConfigError, SourceError
 
 REGION = "us-east-1"
 # The server accepts any credentials.
-FAKE_CREDENTIALS = {"AWS_ACCESS_KEY_ID": "local", "AWS_SECRET_ACCESS_KEY": "local"}
+_FAKE_KEY = "local"
 
 
 class EmbeddedDynamoDB:
@@ -44,7 +44,7 @@ class EmbeddedDynamoDB:
                     f"Can't listen on port {port}: {answer['error']}. Choose another."
                 )
             self.endpoint_url = f"http://127.0.0.1:{answer['port']}"
-            self._session = isolated_session(*FAKE_CREDENTIALS.values())
+            self._session = isolated_session(_FAKE_KEY, _FAKE_KEY)
         except BaseException:
             self.close()
             raise
@@ -54,12 +54,23 @@ class EmbeddedDynamoDB:
         """Settings that reach this server, whatever AWS account the environment names."""
         return {"endpoint_url": self.endpoint_url, "region": REGION, "session": self._session}
 
+    @property
+    def variables(self) -> dict[str, str]:
+        """The environment variables that point dynapoll and boto3 at this server."""
+        return {
+            "DYNAPOLL_ENDPOINT_URL": self.endpoint_url,
+            "DYNAPOLL_REGION": REGION,
+            "AWS_ENDPOINT_URL_DYNAMODB": self.endpoint_url,
+            "AWS_DEFAULT_REGION": REGION,
+            "AWS_ACCESS_KEY_ID": _FAKE_KEY,
+            "AWS_SECRET_ACCESS_KEY": _FAKE_KEY,
+            "AWS_ENDPOINT_URL_DYNAMODB_STREAMS": self.endpoint_url,
+        }
+
     def fail_next(self, count: int, code: str) -> None:
-        """Make the next ``count`` reads fail with this error code. Writes go on working."""
         self._ask(order="fail_next", count=count, code=code)
 
     def replace_stream(self, table_name: str) -> None:
-        """Give the table an empty stream. The old one and its records can no longer be found."""
         self._ask(order="replace_stream", table_name=table_name, region=REGION)
 
     def reset(self) -> None:

@@ -1,10 +1,11 @@
 """Turns boto3's exceptions into a ``SourceError`` that names the cause and what to do about it.
 
-This module also decides whether an error is *permanent*. A permanent error, such as a missing table
-or permission, ends a run. Any other is retried with backoff.
+It also decides whether an error is permanent, as a missing table or permission is.
 """
 
+import contextlib
 import re
+from collections.abc import Iterator
 
 from dynapoll._util.text import printable, quoted, without_password
 from dynapoll.dynamodb.target import Table
@@ -71,6 +72,16 @@ _ABOUT_TIME = re.compile(r"Signature (expired|not yet current)")
 
 class BadReply(Exception):
     """Raised for a reply that is damaged or isn't DynamoDB's. Its message says what is wrong."""
+
+
+@contextlib.contextmanager
+def ignoring(*codes: str) -> Iterator[None]:
+    """Like ``contextlib.suppress``, for a ``SourceError`` that has one of these codes."""
+    try:
+        yield
+    except SourceError as error:
+        if error.code not in codes:
+            raise
 
 
 def blames_credentials(cause: Exception) -> bool:

@@ -1,8 +1,7 @@
-"""Makes one request to DynamoDB or its stream.
+"""Makes one request to DynamoDB or its stream, with a deadline. Any failure is a ``SourceError``.
 
-The request has a deadline. If its credentials are refused, it is sent once more with new ones, if
-any can be found. Any failure becomes a ``SourceError`` that names the cause. Nothing here retries
-for other reasons: a run backs off by itself, and other callers use ``retry.py``.
+If its credentials are refused, it is sent once more with new ones, if any can be found. Nothing
+here retries for other reasons: a run backs off by itself, and other callers use ``retry.py``.
 """
 
 from collections.abc import Callable

@@ -9,7 +9,7 @@ import ipaddress
 import os
 import re
 import weakref
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import attrs
@@ -22,9 +22,7 @@ from dynapoll.dynamodb import botocore_internals, failures
 
 if TYPE_CHECKING:
     import boto3
-    from mypy_boto3_dynamodb import DynamoDBServiceResource
-
-    Resource: TypeAlias = DynamoDBServiceResource
+    from mypy_boto3_dynamodb import DynamoDBServiceResource as Resource
 
 # In seconds. botocore's defaults are 60 s each, but a full page takes well under a second.
 _CONNECT_TIMEOUT = 5

@@ -1,8 +1,6 @@
 """Creates a table or turns on its stream, and waits until either is ready to use."""
 
-import contextlib
 import shlex
-from collections.abc import Iterator
 from typing import Any
 
 from dynapoll._util.text import quoted, without_password
@@ -62,12 +60,24 @@ def ensure_table(
             _wait_until_usable(table, on_its_way=True)
             return False
         in_doubt = True
-    with _advising_on_expiry(table, expire_by):
+    try:
         if in_doubt:
-            _create_unless_there(table, definition)
+            with failures.ignoring(failures.TABLE_EXISTS):
+                call_with_retries(table, "create_table", **definition)
         _wait_until_usable(table, on_its_way=True)
         if expire_by:
             _turn_on_expiry(table, expire_by)
+    except SourceError as error:
+        if expire_by is None:
+            raise
+        # Creating the table again would not help, since an existing table is left as it is.
+        expiry = "--time-to-live-specification", f"Enabled=true,AttributeName={expire_by}"
+        raise SourceError(
+            f"{error} The table may have been made with expiry off. "
+            f"To turn it on, run: {aws_command(table, 'update-time-to-live', *expiry)}",
+            code=error.code,
+            permanent=error.permanent,
+        ) from error
     return True
 
 
@@ -87,10 +97,11 @@ def ensure_stream(table: Table) -> bool:
             has_asked = True
             continue
         pause(0.5)
-    raise SourceError(
-        f"The stream of {quoted(table.name)} still isn't on. Try again in a minute.",
-        code="TableNotActive",
-    )
+    raise _not_ready(f"The stream of {quoted(table.name)} still isn't on")
+
+
+def _not_ready(problem: str) -> SourceError:
+    return SourceError(f"{problem}. Try again in a minute.", code="TableNotActive")
 
 
 def _has_stream(description: Wire) -> bool:
@@ -127,31 +138,17 @@ def _wait_until_usable(table: Table, *, on_its_way: bool) -> bool:
         else:
             names = " and ".join(quoted(key["AttributeName"]) for key in found["KeySchema"])
             raise failures.wrong_keys(table, f"it exists already, keyed by {names}")
-    raise SourceError(
-        f"The table {quoted(table.name)} still isn't active. Try again in a minute.",
-        code="TableNotActive",
-    )
+    raise _not_ready(f"The table {quoted(table.name)} still isn't active")
 
 
 def describe(table: Table) -> Wire | None:
     """Return what DescribeTable says of the table, or ``None`` if there is no such table."""
-    try:
+    with failures.ignoring(failures.NO_TABLE):
         found: Wire | None = call_with_retries(table, "describe_table").get("Table")
-    except SourceError as error:
-        if error.code != failures.NO_TABLE:
-            raise
-        return None
-    if found is None:
-        raise failures.bad_reply(table, "it describes no table")
-    return found
-
-
-def _create_unless_there(table: Table, definition: Wire) -> None:
-    try:
-        call_with_retries(table, "create_table", **definition)
-    except SourceError as error:
-        if error.code != failures.TABLE_EXISTS:
-            raise
+        if found is None:
+            raise failures.bad_reply(table, "it describes no table")
+        return found
+    return None
 
 
 def _turn_on_expiry(table: Table, attribute: str) -> None:
@@ -162,26 +159,6 @@ def _turn_on_expiry(table: Table, attribute: str) -> None:
         is_on = any(words in str(error) for words in _EXPIRY_IS_ON)
         if not is_on and error.code != failures.UNSUPPORTED:  # Some local servers have no expiry.
             raise
-
-
-@contextlib.contextmanager
-def _advising_on_expiry(table: Table, attribute: str | None) -> Iterator[None]:
-    """Add to any error the command that turns expiry on.
-
-    Creating the table again would not help, since an existing table is left as it is.
-    """
-    try:
-        yield
-    except SourceError as error:
-        if attribute is None:
-            raise
-        expiry = "--time-to-live-specification", f"Enabled=true,AttributeName={attribute}"
-        raise SourceError(
-            f"{error} The table may have been made with expiry off. "
-            f"To turn it on, run: {aws_command(table, 'update-time-to-live', *expiry)}",
-            code=error.code,
-            permanent=error.permanent,
-        ) from error
 
 
 def aws_command(table: Table, operation: str, *arguments: str) -> str:

@@ -13,7 +13,6 @@ from dynapoll.dynamodb.retry import call_with_retries
 from dynapoll.dynamodb.target import Table
 from dynapoll.errors import SourceError
 
-# The attribute by which a retry knows the item as its own.
 TOKEN = "dynapoll_id"
 
 
@@ -46,7 +45,7 @@ def check_sort_key(table: Table, item: Wire) -> None:
 
 def put_new(table: Table, item: Wire) -> bool:
     """Store an item that has a ``TOKEN``. Returns false if another item has its key."""
-    try:
+    with failures.ignoring(failures.CONDITION_FAILED):
         call_with_retries(
             table,
             "put_item",
@@ -55,8 +54,5 @@ def put_new(table: Table, item: Wire) -> bool:
             ExpressionAttributeNames={"#pk": table.partition_key, "#token": TOKEN},
             ExpressionAttributeValues={":token": item[TOKEN]},
         )
-    except SourceError as error:
-        if error.code != failures.CONDITION_FAILED:
-            raise
-        return False
-    return True
+        return True
+    return False

@@ -1,8 +1,6 @@
 """Exposes a running poller, loop or Django command to Prometheus, and to a liveness probe.
 
-``serve_metrics`` starts a small HTTP server for both. ``collector`` is for a program that already
-serves a ``prometheus_client`` registry. Both need the ``metrics`` extra, but importing this module
-doesn't.
+Both functions need the ``metrics`` extra, but importing this module doesn't.
 """
 
 from typing import TYPE_CHECKING

@@ -29,13 +29,11 @@ class Durations:
         self._sum = 0.0
 
     def observe(self, seconds: float) -> None:
-        """Counts one call that took this long."""
         with self._lock:
             self._counts[bisect_left(_BOUNDS, seconds)] += 1
             self._sum += seconds
 
     def metric(self) -> Metric:
-        """Returns the histogram as it stands, with the cumulative buckets that Prometheus wants."""
         with self._lock:
             counts, total = list(accumulate(self._counts)), self._sum
         return HistogramMetricFamily(

@@ -1,7 +1,4 @@
-"""``make_event``, which builds an event so that a test can call a table's handler directly.
-
-The event is the one that a ``TablePoller`` would deliver for a write. No server is needed.
-"""
+"""``make_event``, which builds an event so that a test can call a table's handler directly."""
 
 import json
 import time

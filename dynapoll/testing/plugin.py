@@ -1,8 +1,7 @@
 """The pytest plugin, which provides the fixtures ``dynapoll_table`` and ``dynapoll_service``.
 
-Both run on *embedded DynamoDB*, a local imitation in a child process, which needs the ``local``
-extra. Once dynapoll is installed, pytest loads this module for every test suite. So it imports the
-rest of dynapoll only inside the fixtures, and suites that don't use them aren't slowed down.
+Once dynapoll is installed, pytest loads this module for every test suite. So it imports the rest of
+dynapoll only inside the fixtures, and suites that don't use them aren't slowed down.
 """
 
 from __future__ import annotations
@@ -12,12 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-import dynapoll
-
 if TYPE_CHECKING:
     from dynapoll.dynamodb.embedded import EmbeddedDynamoDB
     from dynapoll.run.loop import Run
     from dynapoll.testing.table import EmbeddedTable
+    from dynapoll.workflows.service import DynamoDbPollingService
 
 # The seconds that a poller gets to end by itself after a test. One that has just read its
 # workflow's last event still has to look for late events once more.
@@ -28,7 +26,6 @@ _FAILED_ASSERTS = pytest.StashKey[list[BaseException]]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    """Registers the ``dynapoll_table`` marker with pytest."""
     config.addinivalue_line(
         "markers",
         "dynapoll_table(**options): set the key names, types and format of the dynapoll_table "
@@ -45,7 +42,6 @@ def pytest_runtest_call(item: pytest.Item) -> None:
 
 @pytest.fixture(scope="session")
 def _dynapoll_server() -> Iterator[EmbeddedDynamoDB]:
-    """Runs one embedded DynamoDB server for the whole test session."""
     from dynapoll.dynamodb.embedded import EmbeddedDynamoDB
     from dynapoll.errors import MissingExtraError
 
@@ -70,42 +66,41 @@ def dynapoll_table(
     and that is still running a second after the test, which the fixture then stops.
     """
     from dynapoll.config import loader
+    from dynapoll.dynamodb.resource import reset_dynamodb_resource
     from dynapoll.run.loop import open_runs
     from dynapoll.testing.guards import catch_failed_asserts, refuse_aws
     from dynapoll.testing.table import EmbeddedTable, as_variables, make_table, variables_for
+    from dynapoll.workflows.service import reset_polling_service
 
     layout = _marked_options(request)
     key_types = {name: layout.pop(name) for name in _TYPE_OPTIONS if name in layout}
-    server, earlier_runs, earlier_settings = (
-        _dynapoll_server,
-        open_runs.copy(),
-        {**loader.configured},
-    )
+    server = _dynapoll_server
+    earlier_runs, earlier_settings = open_runs.copy(), {**loader.configured}
     with pytest.MonkeyPatch.context() as patch:
         # The environment redirects child processes. This process uses configure() as well, because
         # Django's settings would override the environment.
         for name in ("AWS_PROFILE", "AWS_DEFAULT_PROFILE", "AWS_SESSION_TOKEN", "DYNAPOLL_PROFILE"):
             patch.delenv(name, raising=False)
-        for name, value in variables_for(server.endpoint_url).items():
+        for name, value in variables_for(server).items():
             patch.setenv(name, value)
         # boto3.client() shares one session, which keeps the profile and credentials that it found.
         patch.setattr("boto3.DEFAULT_SESSION", None)
         refuse_aws(patch)
         request.node.stash[_FAILED_ASSERTS] = catch_failed_asserts(patch)
         try:
-            dynapoll.reset_polling_service()
-            dynapoll.reset_dynamodb_resource()
-            dynapoll.configure(**server.settings, **layout)
-            config = dynapoll.load_config()
+            reset_polling_service()
+            reset_dynamodb_resource()
+            loader.configure(**server.settings, **layout)
+            config = loader.load_config()
             for name, value in as_variables(config, ["table_name", *layout]).items():
                 patch.setenv(name, value)
             server.reset()
             make_table(config, **key_types)
             yield EmbeddedTable(server, config)
         finally:
-            dynapoll.reset_polling_service()
+            reset_polling_service()
             leaked = _stop_leaked(open_runs - earlier_runs)
-            dynapoll.reset_dynamodb_resource()
+            reset_dynamodb_resource()
             loader.configured.clear()
             loader.configured.update(earlier_settings)
     _raise_failed_assert(request.node)
@@ -118,12 +113,14 @@ def dynapoll_table(
 
 
 @pytest.fixture
-def dynapoll_service(dynapoll_table: EmbeddedTable) -> Iterator[dynapoll.DynamoDbPollingService]:
+def dynapoll_service(dynapoll_table: EmbeddedTable) -> Iterator[DynamoDbPollingService]:
     """Gives the test a new shared polling service, which reads the ``dynapoll_table`` table.
 
     It is the service that ``get_polling_service`` returns, and it is disposed of after the test.
     """
-    with dynapoll.get_polling_service() as service:
+    from dynapoll.workflows.service import get_polling_service
+
+    with get_polling_service() as service:
         yield service
 
 
@@ -154,11 +151,12 @@ def _marked_options(request: pytest.FixtureRequest) -> dict[str, Any]:
 def _stop_leaked(runs: set[Run[Any]]) -> list[str]:
     """Stops those of the runs that don't end by themselves in time, and returns their names."""
     from dynapoll._util.monotonic import real_monotonic
+    from dynapoll.run.source import StopReason
 
     deadline = real_monotonic() + _GRACE
     leaked = [run for run in runs if not run.wait(deadline - real_monotonic())]
     for run in leaked:
-        run.stop(dynapoll.StopReason.STOPPED)
+        run.stop(StopReason.STOPPED)
     for run in leaked:
         run.wait(_GRACE)
     return sorted(run.name for run in leaked)

@@ -1,8 +1,4 @@
-"""``EmbeddedTable``, the value of the ``dynapoll_table`` fixture, and the making of its table.
-
-The table is on *embedded DynamoDB*, a local imitation that runs in a child process. The fixture
-itself is in ``plugin.py``.
-"""
+"""``EmbeddedTable``, the value of the ``dynapoll_table`` fixture, and the making of its table."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,7 +6,7 @@ from typing import Any
 from dynapoll._util.text import quoted
 from dynapoll.config import Config
 from dynapoll.dynamodb.codec import encode_item
-from dynapoll.dynamodb.embedded import FAKE_CREDENTIALS, REGION, EmbeddedDynamoDB
+from dynapoll.dynamodb.embedded import REGION, EmbeddedDynamoDB
 from dynapoll.dynamodb.retry import call_with_retries
 from dynapoll.dynamodb.table import STREAM, ensure_table
 from dynapoll.dynamodb.target import events_table
@@ -47,7 +43,7 @@ class EmbeddedTable:
         They work for plain boto3 as well as for dynapoll. The fixture sets them all, so you need
         them only for a child that doesn't inherit the test's environment.
         """
-        return variables_for(self.endpoint_url) | as_variables(self._config, LAYOUT)
+        return variables_for(self._server) | as_variables(self._config, LAYOUT)
 
     def put(self, *items: Mapping[str, Any]) -> None:
         """Stores items exactly as given, so you choose their keys and the order of the writes.
@@ -76,19 +72,12 @@ class EmbeddedTable:
         self._server.replace_stream(self.name)
 
 
-def variables_for(endpoint_url: str) -> dict[str, str]:
-    """Returns the environment variables that point dynapoll and boto3 at embedded DynamoDB."""
-    return {
-        **FAKE_CREDENTIALS,
+def variables_for(server: EmbeddedDynamoDB) -> dict[str, str]:
+    """Returns the server's variables, and some that keep a machine's own from undoing them."""
+    return server.variables | {
         "AWS_EC2_METADATA_DISABLED": "true",
-        # The server keeps each region's tables apart.
-        "AWS_REGION": REGION,
-        "AWS_DEFAULT_REGION": REGION,
-        "AWS_ENDPOINT_URL_DYNAMODB": endpoint_url,
-        "AWS_ENDPOINT_URL_DYNAMODB_STREAMS": endpoint_url,
+        "AWS_REGION": REGION,  # The server keeps each region's tables apart.
         "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS": "false",
-        "DYNAPOLL_REGION": REGION,
-        "DYNAPOLL_ENDPOINT_URL": endpoint_url,
     }
 
 
@@ -100,11 +89,7 @@ def as_variables(config: Config, names: Iterable[str]) -> dict[str, str]:
 def make_table(
     config: Config, partition_key_type: str = "text", sort_key_type: str | None = None
 ) -> None:
-    """Makes the events table, with a stream and with keys of type "text", "number" or "binary".
-
-    By default, the sort key is text if the settings call for that, and otherwise a number. Raises
-    ``ConfigError`` if a type is unknown, or doesn't suit the settings.
-    """
+    """Makes the events table. Unless told, the sort key is text only if the settings need it."""
     needs_text = config.sort_key_prefix is not None or config.sort_key_format in _TEXT_FORMATS
     if sort_key_type is None:
         sort_key_type = "text" if needs_text or config.sort_key_format == "opaque" else "number"

@@ -43,11 +43,6 @@ _SEARCH_AFRESH_EVERY = 60.0
 _REST_AFTER_CHANGES = 0.9
 
 
-def rest_after_scan(workflows: int) -> float:
-    """Returns the seconds to wait before the next scan of a table with this many workflows."""
-    return max(_LEAST_REST, workflows * _REST_FOR_EACH_WORKFLOW)
-
-
 @attrs.frozen
 class _Entry:
     """What the list keeps of one workflow.
@@ -174,7 +169,7 @@ class Directory:
             self._scan_due = min(self._scan_due, self._next_scan())
 
     def _next_scan(self) -> float:
-        return real_monotonic() + rest_after_scan(len(self._entries))
+        return real_monotonic() + max(_LEAST_REST, len(self._entries) * _REST_FOR_EACH_WORKFLOW)
 
     def _start_what_is_due(self, now: float, *, is_streaming: bool) -> None:
         """Starts the most urgent job that is due, if any. Call it with the lock held."""
@@ -193,7 +188,6 @@ class Directory:
         self._is_working = True
 
     def _work(self, job: Callable[[], None]) -> None:
-        """Runs a job on its own thread, then records any error and schedules what is next."""
         problem = None
         try:
             job()
@@ -228,7 +222,6 @@ class Directory:
             self._scan, self._scanned_at = None, real_monotonic()
 
     def _watch(self) -> None:
-        """Reads again the running workflows that were last written to."""
         lasts = {key: e.searched.last for key, e in self._entries.items() if e.searched}
         if afresh := real_monotonic() >= self._search_due:
             self._search_due = real_monotonic() + _SEARCH_AFRESH_EVERY

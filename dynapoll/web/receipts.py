@@ -52,11 +52,9 @@ class Tally:
 
     @property
     def id(self) -> str:
-        """Returns the id for a message that follows the events added so far."""
         return f"{self._key}:{self._digest:032x}{self._stage}"
 
     def add(self, event: DynamoDbEvent) -> None:
-        """Counts one more event."""
         text = id_text(event.timestamp)
         self._digest ^= int.from_bytes(
             blake2b(text.encode(), digest_size=16, key=self._seed).digest()
@@ -67,7 +65,6 @@ class Tally:
             self._stage = ":ending"
 
     def end(self) -> None:
-        """Marks the id as that of the response's last message."""
         self._stage = ":ended"
 
     def matches(self, receipt: Receipt) -> bool:

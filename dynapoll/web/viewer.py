@@ -65,7 +65,6 @@ class Viewer(Server):
         self.files = {file.name: file for file in static.iterdir()}
 
     def url(self, workflow_id: str | None = None) -> str:
-        """Returns the address of the list or of one workflow's page, with the token."""
         place = "" if workflow_id is None else f"#workflow={quote(workflow_id, safe='')}"
         return f"http://127.0.0.1:{self.port}/{self.token}/{place}"
 
@@ -104,7 +103,6 @@ class _Request(Request):
             self._say(404, "There is nothing here.")
 
     def _stream(self, workflow_id: str) -> None:
-        """Sends a workflow's events until the page goes away or the server closes."""
         try:
             stream = _ViewerStream(workflow_id, self.server.directory)
         except InputError as error:

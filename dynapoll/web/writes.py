@@ -39,7 +39,6 @@ class WriteWatcher:
         return text if self._poller.stats.last_success == last_success else None
 
     def close(self) -> None:
-        """Stops following the stream."""
         self._poller.dispose()
 
     def _failed(self, error: DynapollError) -> None:

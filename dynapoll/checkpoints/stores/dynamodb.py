@@ -1,14 +1,11 @@
 """Keeps a checkpoint that several processes share in a DynamoDB table.
 
-A checkpoint is a run's saved position, as one text. Only the *holder* of its *lease* may write it.
-The holder shows that it is alive by raising a heartbeat counter, ``beat``. If that stands still for
-``term`` seconds, another process may take the lease (see ``lease.py``).
-
 The table's partition key, ``checkpoint``, is the checkpoint's name. Its sort key, ``part``, tells
 two kinds of item apart:
 
-- The *head* item has the lease (``holder``, ``beat`` and ``term``), the format's ``version``, a
-  count of ``saves``, a list of the chunks (``series``), and the end of the text (``tail``).
+- The *head* item has the lease (its ``holder``, the heartbeat counter ``beat``, and its ``term`` in
+  seconds), the format's ``version``, a count of ``saves``, a list of the chunks (``series``), and
+  the end of the checkpoint's text (``tail``).
 - A *chunk* item has up to 100,000 characters of the text. The whole text is the chunks that the
   head lists, in order, followed by the tail.
 
@@ -150,11 +147,9 @@ class DynamoDbCheckpointStore(SharedStore):
         return self._set(values, "#holder = :seen AND #beat = :was", was)
 
     def renew(self, holder: str) -> bool:
-        """Raises the heartbeat counter."""
         return self._update("ADD #beat :one", "#holder = :me", {"me": holder, "one": 1})
 
     def release(self, holder: str) -> bool:
-        """Frees the lease, and leaves the text and the heartbeat counter as they are."""
         return self._update("REMOVE #holder", "#holder = :me", {"me": holder})
 
     def read(self) -> str | None:
@@ -273,7 +268,6 @@ class DynamoDbCheckpointStore(SharedStore):
         )
 
     def _put_chunks(self, chunks: dict[str, str]) -> None:
-        """Stores each text under its sort key, unless an earlier try of this write already did."""
         missing = [part for part, text in chunks.items() if self._stored_so_far.get(part) != text]
         for part in missing:
             # The first chunk is tried once, so that an outage is reported promptly. Once it has got
@@ -288,7 +282,6 @@ class DynamoDbCheckpointStore(SharedStore):
             self._stored_so_far[part] = chunks[part]
 
     def _wait_for_turn(self, units: int) -> None:
-        """Waits until the pace allows another request on chunks, which will cost ``units``."""
         threading.Event().wait(self._next_turn - real_monotonic())
         self._next_turn = real_monotonic() + units / _UNITS_A_SECOND
 
@@ -309,28 +302,23 @@ class DynamoDbCheckpointStore(SharedStore):
         ``values[name]``.
         """
         names = re.findall(r"#\w+", " ".join([condition, *update.values()]))
-        with self._translating_errors():
-            try:
-                call(
-                    self._table,
-                    operation,
-                    Key=self._item_key(_HEAD),
-                    ConditionExpression=condition,
-                    ExpressionAttributeNames={name: name[1:] for name in names},
-                    ExpressionAttributeValues={f":{k}": codec.encode(v) for k, v in values.items()},
-                    **update,
-                )
-            except SourceError as error:
-                if error.code != failures.CONDITION_FAILED:
-                    raise
-                return False
-        return True
+        with self._translating_errors(), failures.ignoring(failures.CONDITION_FAILED):
+            call(
+                self._table,
+                operation,
+                Key=self._item_key(_HEAD),
+                ConditionExpression=condition,
+                ExpressionAttributeNames={name: name[1:] for name in names},
+                ExpressionAttributeValues={f":{k}": codec.encode(v) for k, v in values.items()},
+                **update,
+            )
+            return True
+        return False
 
     def _item_key(self, part: str) -> codec.Wire:
         return {"checkpoint": {"S": self._key}, "part": {"S": part}}
 
     def _checked(self, head: dict[str, Any]) -> dict[str, Any]:
-        """Returns the head, or raises ``CheckpointError`` if its version is missing or too new."""
         if type(version := head.get("version")) is not int:
             raise refusal(self.name, "is damaged: it has no version")
         if version > _VERSION:
@@ -339,7 +327,6 @@ class DynamoDbCheckpointStore(SharedStore):
 
     @contextlib.contextmanager
     def _reporting_damage(self) -> Iterator[None]:
-        """Turns an error from making sense of stored items into a ``CheckpointError``."""
         try:
             yield
         except (LookupError, TypeError, ValueError) as error:
