@@ -98,8 +98,8 @@ def test_a_stuck_on_error_is_unhealthy_but_is_not_timed_as_a_handler(memory, mak
 
 def test_a_call_is_counted_in_its_bucket_and_all_above(memory, watch, monkeypatch):
     now = [0]
-    for module in ("calls", "loop"):
-        monkeypatch.setattr(f"dynapoll.sinks.{module}.real_monotonic", lambda: now[0])
+    for module in ("run.calls", "sinks.loop"):
+        monkeypatch.setattr(f"dynapoll.{module}.real_monotonic", lambda: now[0])
     memory.put(1, 2, 3, 4)
     with dynapoll.follow("wf") as loop:
         port = watch(loop)
