@@ -171,10 +171,7 @@ def record(
 @click.option("--keep", required=True, metavar="AGE", help="How much to keep, such as 30d, or 0.")
 @takes(*flags.CONNECTION)
 def trim(store: str, keep: str, **options: Any) -> None:
-    """Drop older changes. Every task stays.
-
-    Upgrade every server and watcher of this log from 0.1.0 first.
-    """
+    """Drop older changes. Every task stays."""
     until = cutoff(keep, now := now_micros(), "--keep")
     with _open(store, options, create=False) as log:
         dropped = log._store.trim(until)

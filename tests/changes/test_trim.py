@@ -154,9 +154,9 @@ def test_keep_as_people_type_it(keep):
             assert log.trim(keep) == 1
 
 
-def version():
+def trim_point():
     with contextlib.closing(sqlite3.connect("changes.db")) as db:
-        return db.execute("PRAGMA user_version").fetchone()[0]
+        return db.execute("SELECT time FROM trim_point").fetchone()[0]
 
 
 def fill(count):
@@ -168,28 +168,19 @@ def fill(count):
         db.executemany("INSERT INTO changes VALUES (?, '', 't', 0, 0, 0, 0, '', ?)", rows)
 
 
-def test_sqlite_is_version_1_until_a_change_is_dropped_and_gives_its_space_back():
+def test_sqlite_gives_its_space_back():
     fill(3000)
     size = Path("changes.db").stat().st_size
-    with open_change_log() as log, contextlib.closing(sqlite3.connect("changes.db")) as old:
-        assert (log.trim(timedelta(days=10_000)), version()) == (2999, 2)
-        assert Path("changes.db").stat().st_size < size / 10
-        # As 0.1.0 writes, on a connection that it has had open all along.
-        with pytest.raises(sqlite3.Error, match="columns"):
-            old.execute("INSERT INTO changes VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", range(9))
-
-
-def test_sqlite_stays_version_1_through_a_trim_that_drops_nothing():
     with open_change_log() as log:
-        log.record("task.created", "t")
-        assert (log.trim("1d"), version()) == (0, 1)
+        assert log.trim(timedelta(days=10_000)) == 2999
+        assert Path("changes.db").stat().st_size < size / 10
 
 
 def test_sqlite_finishes_a_trim_that_was_killed():
     fill(30_000)
     script = "from dynapoll.changes import open_change_log; open_change_log().trim(0)"
     with process([sys.executable, "-c", script]):
-        eventually(lambda: version() == 2)
+        eventually(lambda: trim_point() > 0)
     with open_change_log() as log:
         assert (status(log, since=START), log.tasks(), log.trim(0)) == (410, {"t": {}}, 0)
     assert len(stored(Path("changes.db"))) == 1

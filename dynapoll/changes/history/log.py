@@ -66,7 +66,7 @@ class ChangeLog:
 
         ``keep`` is 0, a ``timedelta``, or text with a unit, such as ``"30d"`` or ``"90min"``.
         Anything else raises ``InputError``. Every task is kept, and a deleted task's id still can't
-        be used again. After a log's first trim, dynapoll 0.1.0 can't open it.
+        be used again.
         """
         return self._store.trim(cutoff(keep, now_micros()))
 

@@ -3,9 +3,10 @@
 The table ``changes`` has a row for each change, keyed by its time, with the whole task as it was
 afterwards. The table ``tasks`` points to each task's last row.
 
-A *trim* drops old changes. The first one adds the table ``trim_point``, which has the time of the
-newest change dropped. Rows up to that time are no longer served as changes, and are deleted unless
-they are a task's last.
+The table ``trim_point`` has the trim point. Rows up to that time are no longer served as changes,
+and are deleted unless they are a task's last. Version 1 of the file lacks this table, and gains it
+when it is opened. Queries name their columns, because a log that 0.2.0 or 0.3.0 has trimmed has an
+extra one in ``changes``.
 """
 
 import contextlib
@@ -36,13 +37,9 @@ _VERSION_1 = (
     f"PRAGMA application_id = {_APPLICATION_ID}",
     "PRAGMA user_version = 1",
 )
-# The first trim runs these. Until then, dynapoll 0.1.0 can share the file.
 _VERSION_2 = (
     "CREATE TABLE trim_point (time INTEGER NOT NULL)",
     "INSERT INTO trim_point VALUES (0)",
-    # A 0.1.0 that is already running doesn't check the version again. A tenth column makes it fail,
-    # instead of silently skipping the changes that were trimmed.
-    "ALTER TABLE changes ADD COLUMN unused",
     "PRAGMA user_version = 2",
 )
 _COLUMNS = "time, type, task_id, old_status, old_project, status, project, data, fields"
@@ -118,9 +115,8 @@ class SqliteStore:
             query = "SELECT count(*), max(time) FROM changes WHERE time > ? AND time <= ?"
             [(dropped, point)] = db.execute(query, (_trim_point(db), cutoff))
         with self._writing() as db:
+            _upgrade(db)  # A backup of version 1 may have been restored since the log was opened.
             if dropped:
-                for statement in _VERSION_2 if _scalar(db, "PRAGMA user_version") == 1 else ():
-                    db.execute(statement)
                 db.execute("UPDATE trim_point SET time = max(time, ?)", (point,))
             point = _trim_point(db)
         done = 0
@@ -150,14 +146,19 @@ class SqliteStore:
         self._file.check()  # What went into a file that has just been replaced is lost.
 
     def _prepare(self, file: SqliteFile, db: sqlite3.Connection) -> None:
-        """Makes the tables if the file is empty, checks its format, and turns WAL mode on."""
+        """Makes or upgrades the file's tables, and turns WAL mode on."""
         with db:
-            db.execute("BEGIN IMMEDIATE")
+            db.execute("BEGIN IMMEDIATE")  # Others who are opening the file wait for this.
             if not _scalar(db, "SELECT count(*) FROM sqlite_master"):
                 for statement in _VERSION_1:
                     db.execute(statement)
                 self.made = str(file.path)
             _check_format(file, db)
+            try:
+                _upgrade(db)
+            except sqlite3.OperationalError as error:  # A read-only file is read as it is.
+                if error.sqlite_errorcode != sqlite3.SQLITE_READONLY:
+                    raise
         # Unlike other statements, this one doesn't wait for another process's lock, so retry it.
         for _ in range(BUSY_SECONDS * 100):
             try:
@@ -174,6 +175,12 @@ def _check_format(file: SqliteFile, db: sqlite3.Connection) -> None:
         raise file.failure("it is another program's database. Choose another file")
     if (version := _scalar(db, "PRAGMA user_version")) > 2:
         raise file.failure(f"it has version {version}, which needs a newer dynapoll")
+
+
+def _upgrade(db: sqlite3.Connection) -> None:
+    if _scalar(db, "PRAGMA user_version") == 1:
+        for statement in _VERSION_2:
+            db.execute(statement)
 
 
 def _delete_some(db: sqlite3.Connection, after: int, point: int) -> int:
@@ -220,9 +227,9 @@ def _head(db: sqlite3.Connection) -> int:
 
 
 def _trim_point(db: sqlite3.Connection) -> int:
-    return (
-        _scalar(db, "SELECT time FROM trim_point") if _scalar(db, "PRAGMA user_version") > 1 else 0
-    )
+    if _scalar(db, "PRAGMA user_version") == 1:
+        return 0
+    return _scalar(db, "SELECT time FROM trim_point")
 
 
 def _entry(row: Any) -> LogEntry:

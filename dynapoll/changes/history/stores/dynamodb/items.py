@@ -29,11 +29,9 @@ LOG = "changes"
 _KEY_TYPES = {"log": "S", "seq": "N", "time": "N", "task_seq": "S"}
 _BY_TIME, _BY_TASK = "by_time", "by_task"
 _ENTRY_VERSION, _MARK_VERSION = 1, 2
-# An emptied item has its own version, so that an older dynapoll fails on it and can't misread it.
 EMPTIED_VERSION = 3
 # The "seq" and "time" of the trim mark's item. It sorts last by both, so one query returns it
-# together with the last change. A dynapoll that knows only version 1 fails on it, instead of
-# silently skipping the changes that were trimmed.
+# together with the last change.
 _MARK_KEY = 10**30
 # A page is billed whether or not its reader wants it all. This is enough for the largest answer,
 # 1,000 changes, and one more to tell whether there are others.
