@@ -2,7 +2,8 @@
 
 A *task* is an id with some JSON fields, and a *change* is one thing that happened to one task. The
 *log* keeps the changes in order. The *board* is what they add up to: the current fields of every
-task that hasn't been archived or deleted. A program that reads the feed is a *watcher*.
+task that hasn't been archived or deleted. A program that reads the feed is a *watcher*. In this
+package, a time that is an ``int`` is in microseconds since 1970.
 
 - To write changes, call ``open_change_log`` (in ``history/``).
 - To serve them, call ``create_app`` (in ``wsgi/``). The command ``dynapoll changes serve`` runs

@@ -1,7 +1,6 @@
 """Works out what a change does to a task's fields, and whether a task matches a filter.
 
-The *board* is the current fields of every task that hasn't been archived or deleted. The log and
-the client both build it with ``merge``, so they can't disagree about what a change means.
+The log and the client both use ``merge``, so they can't disagree about what a change means.
 """
 
 from collections.abc import Mapping
@@ -11,7 +10,6 @@ import attrs
 
 from dynapoll.changes import model
 
-# The types of change that take a task off the board.
 OFF_THE_BOARD = {model.ARCHIVED, model.DELETED}
 
 
@@ -40,7 +38,6 @@ class Place:
 
     @classmethod
     def of(cls, fields: Mapping[str, Any]) -> "Place":
-        """Returns the place of the task that has these fields."""
         return cls(fields.get("status"), fields.get("project"))
 
 
@@ -52,5 +49,4 @@ class Filter:
     project: str | None = None
 
     def matches(self, place: Place) -> bool:
-        """Returns whether a task with this status and project passes the filter."""
         return self.status in (None, place.status) and self.project in (None, place.project)

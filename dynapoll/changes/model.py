@@ -1,8 +1,4 @@
-"""Defines a change to a task, and the checks that a new change must pass.
-
-The names and limits that the feed's server and client must agree on are here too. The checks look
-at one change alone. Whether a change fits its task's state is decided in ``history/entry.py``.
-"""
+"""Defines a change, the checks that it must pass alone, and what server and client agree on."""
 
 import contextlib
 import json
@@ -99,11 +95,7 @@ def exact_float(number: str) -> float:
 
 
 def check_change(kind: object, task_id: object, data: object) -> dict[str, Any]:
-    """Checks a new change, and returns a copy of its ``data`` made of plain JSON values.
-
-    Raises an ``InputError`` that names what is wrong. If ``data`` is over 64 KB, that error is a
-    ``TooLargeError``.
-    """
+    """Returns a new change's ``data`` as plain JSON values, or raises ``InputError``."""
     if kind not in TYPES:
         raise InputError(f"type must be one of {', '.join(TYPES)}; not {quoted(kind)}.")
     if not isinstance(task_id, str) or not task_id.strip() or not task_id.isprintable():

@@ -1,9 +1,4 @@
-"""The ``dynapoll changes`` commands, which serve, write to, trim and watch a changes feed.
-
-``watch`` talks to a server over HTTP. ``serve``, ``record`` and ``trim`` open the log's file or
-table directly, and the commands for API keys use only the keys file. Each command's docstring is
-its ``--help`` text.
-"""
+"""The ``dynapoll changes`` commands, which serve, write to, trim and watch a changes feed."""
 
 import os
 import signal
@@ -21,8 +16,7 @@ from dynapoll.changes import Change, ChangeLog, Grant
 from dynapoll.changes.board import Filter
 from dynapoll.changes.client.poller import DIALECTS, Feed, feed_config
 from dynapoll.changes.client.transport import UNREACHABLE
-from dynapoll.changes.history.log import open_store
-from dynapoll.changes.history.retention import cutoff
+from dynapoll.changes.history.log import cutoff, open_store
 from dynapoll.changes.model import DEFAULT_PATH, DEFAULT_RATE, exact_float
 from dynapoll.changes.wsgi import keys
 from dynapoll.changes.wsgi.factory import make_app
@@ -88,7 +82,8 @@ def serve(
 ) -> int:
     """Serve GET /api/changes. With no keys file, make one, and a first key."""
     require("server", "Serving the changes feed")
-    from dynapoll.changes.waitress_adapter import listen, make_server, max_waiters
+    from dynapoll.changes.waitress_adapter.capacity import find_capacity
+    from dynapoll.changes.waitress_adapter.loop import Server, listen
 
     with listen(host, port) as listener, _open(store, options) as log:
         log._store.head()  # A store that can't be read should stop us here, not each request.
@@ -96,8 +91,9 @@ def serve(
             on_terminal = sys.stdout.isatty()
             click.echo(keys.add_first_key(keys_file, may_show=on_terminal), err=not on_terminal)
         _say_if_new(log)
-        app = make_app(log, keys_file, DEFAULT_PATH, limiter, rate, max_waiters())
-        server = make_server(app, listener, on_stop=app.waiters.close)
+        capacity = find_capacity()
+        app = make_app(log, keys_file, DEFAULT_PATH, limiter, rate, capacity.parked)
+        server = Server(app, listener, capacity, on_stop=app.waiters.close)
         address = f"[{host}]" if ":" in host else host
 
         def run() -> None:

@@ -1,8 +1,4 @@
-"""Serves a changes feed (``GET /api/changes``, polled with ETags) from a Django view.
-
-The view only translates between Django's requests and responses and the feed's own WSGI app, which
-does the work. It runs under both WSGI and ASGI.
-"""
+"""Serves the changes feed's app from a Django view, under both WSGI and ASGI."""
 
 from collections.abc import AsyncIterator, Callable
 from typing import IO, Any

@@ -15,7 +15,8 @@ import urllib3
 from werkzeug.test import create_environ
 
 from dynapoll.changes import ChangesPoller, Grant, create_app, open_change_log
-from dynapoll.changes.waitress_adapter import listen, make_server
+from dynapoll.changes.waitress_adapter.capacity import find_capacity
+from dynapoll.changes.waitress_adapter.loop import Server, listen
 from dynapoll.changes.wsgi.keys import add_key
 from dynapoll.testing import ManualClock
 from tests.benchmarks.measure import interleaved, ratios, report, spread, started
@@ -62,7 +63,7 @@ def hello(environ, start_response):
 
 
 def host(app):
-    server = make_server(app, listen("127.0.0.1", 0))
+    server = Server(app, listen("127.0.0.1", 0), find_capacity())
     threading.Thread(target=server.run, daemon=True).start()
     return server.effective_port
 

@@ -7,7 +7,8 @@ import pytest
 import urllib3
 
 from dynapoll.changes import ChangesPoller, Grant, create_app, open_change_log
-from dynapoll.changes.waitress_adapter import listen, make_server
+from dynapoll.changes.waitress_adapter.capacity import find_capacity
+from dynapoll.changes.waitress_adapter.loop import Server, listen
 
 
 def location_for(request, store):
@@ -58,7 +59,7 @@ def host(stack):
     """Serve a WSGI app on waitress, as ``changes serve`` does."""
 
     def host(app, on_stop=None):
-        server = make_server(app, listen("127.0.0.1", 0), on_stop)
+        server = Server(app, listen("127.0.0.1", 0), find_capacity(), on_stop)
         stack.enter_context(server.running())
         return Http(f"http://127.0.0.1:{server.effective_port}")
 

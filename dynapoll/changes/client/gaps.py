@@ -1,8 +1,6 @@
-"""Works out the changes that bring a watcher up to date after a gap.
+"""Reports a gap, and works out the changes that bring a watcher up to date after it.
 
-A *gap* is when the log no longer has the changes that a watcher needs next, because it was trimmed,
-restored or replaced. The watcher then loads the whole board, and is given the differences between
-that board and its own cache of tasks.
+A feed has a *gap* when its log no longer has the changes that a watcher needs next.
 """
 
 import json
@@ -10,6 +8,15 @@ from collections.abc import Mapping
 
 from dynapoll._util.times import parse_time
 from dynapoll.changes.model import CREATED, UPDATED, Change
+from dynapoll.errors import SourceError
+
+
+def gap_error(url: str, cursor: str) -> SourceError:
+    return SourceError(
+        f"{url} no longer has the changes after {cursor}: its log was trimmed, restored or "
+        "replaced. The differences from its board are delivered in their place.",
+        code="Gap",
+    )
 
 
 def differences(
@@ -20,9 +27,8 @@ def differences(
     ``cache`` has each task's fields as JSON text. ``board`` is the server's ``task.created`` for
     each task, as of the timestamp ``head``. A task that is only in the cache is reported as hidden.
 
-    A cache that was loaded without being delivered is ahead of what the watcher has seen. In that
-    case pass ``undelivered_after``, in microseconds since 1970. A task that changed after that time
-    is then reported even if it matches the cache.
+    A cache that was loaded silently is ahead of what the watcher has seen. So a task that changed
+    after ``undelivered_after`` is reported even if it matches the cache.
     """
     changes = []
     for task in board:

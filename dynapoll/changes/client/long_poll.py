@@ -1,9 +1,7 @@
 """Paces a client's long polls, so that they stay within the API key's quota.
 
-In a *long poll*, the server holds the request open until something changes, and the client then
-asks again. On a busy feed that would soon use up the *quota*, which is how many answers of 200 the
-key may have in a minute. So the client allows itself a short burst of answers, and after that
-spaces its requests evenly, as a token bucket does. Nothing here reads a clock or does I/O.
+On a busy feed, asking again after each answer would soon use the quota up. So the client allows
+itself a short burst of answers, and after that spaces its requests evenly, as a token bucket does.
 """
 
 from math import inf
@@ -49,11 +47,7 @@ class LongPoll:
         return max(min(self._wait, left if left > 0 else self._idle_timeout), _MIN_SECONDS)
 
     def answered(self, now: float, *, counts: bool, has_news: bool, rate: int | None) -> None:
-        """Notes a reply.
-
-        ``counts`` says whether the reply used quota, which a 304 doesn't. ``has_news`` says whether
-        it had changes to deliver, and ``rate`` is the quota that it named, if any.
-        """
+        """Notes a reply. It ``counts`` unless it is a 304, and ``rate`` is the quota it named."""
         self._rate = rate or self._rate
         if counts:
             self._quota_free_at = max(self._quota_free_at, now) + self._spacing

@@ -1,15 +1,14 @@
 """The source that reads a feed in dynapoll's own dialect.
 
-It first loads the *board*, which is every current task, into its cache. After that it asks for the
-changes since its *cursor*, the timestamp up to which it has read. Three things complicate that:
+It loads the board into its cache, and then asks for the changes since its cursor. Three things
+complicate that:
 
 - The user gave a ``since``. The board is then loaded *silently*: it fills the cache, but isn't
-  delivered. The cache is ahead of the cursor until the changes reach the board's *head*, which is
-  the timestamp of the log's last change when the board was read.
-- The server's *view* changed. A view identifies the filters and the projects that the API key may
-  see, so the cache holds the wrong set of tasks. The board is loaded again, silently.
-- The server answered 410, which means a *gap*: its log no longer has the changes after the cursor.
-  The source reports that, loads the board, and delivers its differences from the cache.
+  delivered. The cache is ahead of the cursor until the changes reach the head that the log had when
+  the board was read.
+- The key's view changed, so the cache holds the wrong tasks. The board is loaded again, silently.
+- The server answered 410, which means a gap. The source reports that, loads the board, and delivers
+  its differences from the cache.
 """
 
 import json
@@ -23,9 +22,9 @@ import msgspec
 from dynapoll._util.deadline import Cancel
 from dynapoll._util.times import format_time, now_micros, parse_time
 from dynapoll.changes.board import OFF_THE_BOARD, Filter, Place, merge
-from dynapoll.changes.client.gaps import differences
+from dynapoll.changes.client.gaps import differences, gap_error
 from dynapoll.changes.client.long_poll import LongPoll
-from dynapoll.changes.client.responses import FeedResponse, gap_error, parse_response
+from dynapoll.changes.client.responses import FeedResponse, parse_response
 from dynapoll.changes.client.source import FeedSource
 from dynapoll.changes.client.transport import HttpReply, Transport
 from dynapoll.changes.model import TYPES, Change
@@ -49,11 +48,7 @@ class _SavedCursor(msgspec.Struct):
 
 
 class NativeSource(FeedSource):
-    """One run's state for a feed in dynapoll's dialect.
-
-    With ``long_poll``, requests for changes ask the server to hold them, and that object paces
-    them. Without it, the engine sleeps for its interval between polls.
-    """
+    """One run's state. Its polls are paced by ``long_poll``, or else by the run's interval."""
 
     dialect = "dynapoll"
 
@@ -69,9 +64,8 @@ class NativeSource(FeedSource):
         super().__init__(transport, filter, since)
 
     def start_over(self) -> None:
-        """Returns to the state of a new source, and cancels a request that is being held."""
         super().start_over()
-        self._cancel()
+        self._cancel()  # In case the server is holding a request.
         self._tag: str | None = None
         self._view: str | None = None
         # When the view changes, the board is stale until it is loaded again. It then counts as
@@ -170,7 +164,6 @@ class NativeSource(FeedSource):
         return Read(request, accept, cancel=cancel)
 
     def _recover_from_gap(self, board: FeedResponse) -> None:
-        """Replaces the cache with ``board``, and queues the differences for delivery."""
         assert self._cursor is not None
         undelivered_after = None if self._cache_head is None else parse_time(self._cursor)
         tasks = self._merged({}, board.changes)
@@ -260,10 +253,7 @@ class NativeSource(FeedSource):
         self._pending += changes
 
     def _merged(self, tasks: dict[str, str], changes: list[Change]) -> dict[str, str]:
-        """Returns a copy of ``tasks`` with these changes applied.
-
-        It also fills in each change's ``task``, unless the server has sent that.
-        """
+        """Returns a copy of ``tasks`` with these changes, and fills in each change's ``task``."""
         tasks = tasks.copy()
         for change in changes:
             if not change.task and not change.hidden:

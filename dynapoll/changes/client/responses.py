@@ -12,15 +12,10 @@ import msgspec
 from dynapoll._util.times import parse_time
 from dynapoll.changes.client.transport import HttpReply, Transport
 from dynapoll.changes.model import Change
-from dynapoll.errors import SourceError
 
 
 class _WireChange(msgspec.Struct, rename="camel"):
-    """One change as a server sends it.
-
-    The ``Any`` fields are loose on purpose: another server may send ``null`` or ``[]`` for an
-    empty object, and a flag counts only if it is exactly ``true``.
-    """
+    """Another server may send ``null`` or ``[]`` for an empty object, hence the loose types."""
 
     type: str
     task_id: str
@@ -31,8 +26,6 @@ class _WireChange(msgspec.Struct, rename="camel"):
 
 
 class _WireBody(msgspec.Struct, rename="camel"):
-    """The body of a 200 as a server sends it. Unknown fields are ignored."""
-
     timestamp: str
     changes: list[_WireChange]
     has_more: Any = None
@@ -41,25 +34,17 @@ class _WireBody(msgspec.Struct, rename="camel"):
 
 @attrs.frozen
 class FeedResponse:
-    """A checked 200 from the feed, which has either the board or a page of changes.
-
-    ``cursor`` is the body's ``timestamp``, to send as the next ``since``, and ``tag`` is the ETag.
-    ``view`` identifies the filters and the projects that the API key may see. Another server may
-    give no view.
-    """
+    """A checked 200 from the feed, which has either the board or a page of changes."""
 
     changes: list[Change]
-    cursor: str
+    cursor: str  # The body's timestamp, to send as the next since.
     has_more: bool
-    view: str | None
+    view: str | None  # The id of the key's view, which only dynapoll's own server gives.
     tag: str | None
 
 
 def parse_response(reply: HttpReply, transport: Transport) -> FeedResponse | None:
-    """Returns the checked contents of a reply, or ``None`` for a 304.
-
-    Raises a ``SourceError`` with the code ``BadReply`` if the body isn't a feed's.
-    """
+    """Returns a reply's contents, or ``None`` for a 304. Raises if the body isn't a feed's."""
     if (body := reply.body) is None:
         return None
     if "success" in body and "changes" not in body:
@@ -71,15 +56,6 @@ def parse_response(reply: HttpReply, transport: Transport) -> FeedResponse | Non
     except (msgspec.ValidationError, ValueError) as cause:
         raise transport.bad_reply("a field is missing or of the wrong type") from cause
     return FeedResponse(changes, wire.timestamp, wire.has_more is True, wire.view, reply.tag)
-
-
-def gap_error(url: str, cursor: str) -> SourceError:
-    """Returns the error that reports a gap: the log no longer has the changes after ``cursor``."""
-    return SourceError(
-        f"{url} no longer has the changes after {cursor}: its log was trimmed, restored or "
-        "replaced. The differences from its board are delivered in their place.",
-        code="Gap",
-    )
 
 
 def _change(wire: _WireChange) -> Change:

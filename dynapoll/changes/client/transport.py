@@ -1,6 +1,6 @@
 """Sends a GET to a feed, and turns each kind of failure into a ``SourceError``.
 
-Nothing is retried here, because the engine does that. The API key is never sent to another host,
+Nothing is retried here, because the run does that. The API key is never sent to another host,
 and is removed from any of the server's text that goes into an error.
 
 urllib3 is imported only when it is used, because it imports ssl, which gevent must patch first.
@@ -47,11 +47,7 @@ class HttpReply:
 
 
 def feed_url(url: str, path: str | None) -> str:
-    """Returns the feed's full URL, by adding ``path`` to ``url`` unless it is there already.
-
-    A ``path`` of ``None`` means ``/api/changes``. Raises ``ConfigError`` if ``url`` isn't a URL, or
-    has a password, a query or a fragment.
-    """
+    """Returns ``url`` with the feed's ``path`` at its end, or raises ``ConfigError``."""
     import urllib3
 
     try:
@@ -74,8 +70,7 @@ def feed_url(url: str, path: str | None) -> str:
 class Transport:
     """One run's HTTP connection to a feed.
 
-    Each run has its own, so that it shares no socket with an earlier run's hung request, or with
-    the parent of a forked process.
+    It shares no socket with an earlier run's hung request, or with the parent of a forked process.
     """
 
     def __init__(self, url: str, api_key: str | None) -> None:
@@ -93,11 +88,7 @@ class Transport:
         wait: float | None = None,
         cancel: deadline.Cancel | None = None,
     ) -> HttpReply:
-        """Sends one GET, and returns its reply.
-
-        Values of ``None`` are left out of ``query``. ``tag`` is sent as ``If-None-Match``. ``wait``
-        asks the server to hold the request for that many seconds, and extends the time-outs to
-        match. Another thread can abort the request by calling ``cancel``.
+        """Sends one GET, which the server may hold for ``wait`` seconds, or until ``cancel``.
 
         Raises ``SourceError`` unless the reply is a 200 with a JSON object, or a 304 for ``tag``.
         The error's code is the HTTP status, ``Unreachable``, ``BadReply``, or the name of the
@@ -149,7 +140,6 @@ class Transport:
         )
 
     def bad_reply(self, why: str) -> SourceError:
-        """Returns the error for a 200 whose body isn't a feed's, for the reason ``why``."""
         return SourceError(
             f"The reply of {self.url} isn't a changes feed's: {why}. "
             "If it lasts, check the URL, the dialect and any proxy.",
@@ -173,16 +163,11 @@ class Transport:
         )
 
     def _redacted(self, words: object) -> str:
-        """Returns a server's text in a short and printable form, without the API key in it."""
         text = str(words).replace(self._key, "[key]") if self._key else str(words)
         return printable(text, 300).rstrip(".")
 
 
 def check_key(api_key: object) -> str | None:
-    """Returns the API key without surrounding spaces, or ``None`` if there is no key.
-
-    Raises ``ConfigError`` if the key can't be sent in a header.
-    """
     if api_key is None:
         return None
     if not isinstance(api_key, str) or not _HEADER_VALUE.fullmatch(api_key.strip()):
@@ -191,7 +176,6 @@ def check_key(api_key: object) -> str | None:
 
 
 def _message(body: bytes) -> object:
-    """Returns the message in an error's JSON body, or ``None`` if there isn't one."""
     try:
         document = json.loads(body)
         return document.get("error", document).get("message")
@@ -200,7 +184,6 @@ def _message(body: bytes) -> object:
 
 
 def _retry_after(header: str) -> float | None:
-    """Returns the seconds that a ``Retry-After`` asks for, up to an hour, or else ``None``."""
     import urllib3
 
     try:

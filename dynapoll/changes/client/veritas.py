@@ -1,9 +1,5 @@
 """The source that reads a Veritas Kanban 6.1 server. It decides what to ask for, and when.
 
-Veritas answers with a *snapshot* (the current fields) of each task that has been written since a
-given time, and with *records* from its activity history. ``veritas_answer.py`` parses those, and
-``veritas_board.py`` turns them into changes.
-
 Veritas can't be asked for the board, has no working filters, and its ETags never match. So the
 source gets the whole board by asking for everything since 1970, and filters it here. Veritas also
 gives a write its timestamp a little before the write can be read. So each poll starts 2 s before
@@ -28,13 +24,12 @@ from dynapoll.run.source import Read
 
 logger = logging.getLogger("dynapoll")
 
-# In microseconds. Polling every 500 ms with no overlap missed 13 new tasks in 100, and with this
-# overlap it missed none.
+# Polling every 500 ms missed 13 new tasks in 100 without this overlap, and none with it.
 _OVERLAP = 2_000_000
 # Veritas cuts an answer off at this many records, and keeps the newest.
 _MAX_RECORDS = 5000
 # Only the whole board shows that a task has left without a record. The board is large, so it is
-# read once in this many microseconds, which is an hour.
+# read only once an hour.
 _RELOAD_EVERY = 3_600_000_000
 
 
@@ -48,15 +43,11 @@ class _SavedVeritasState(msgspec.Struct):
 
 
 class VeritasSource(FeedSource):
-    """One run's state for a Veritas server: a copy of its board, and the latest records' ids.
-
-    The cache of tasks is always the part of that copy that matches the filter.
-    """
+    """One run's copy of a Veritas board. The part that matches the filter is the cache of tasks."""
 
     dialect = "veritas"
 
     def start_over(self) -> None:
-        """Forgets all that has been read, and returns to the state of a new source."""
         super().start_over()
         self._board = Board()
         # The ids and times of the records that the next poll will repeat, because polls overlap.

@@ -1,9 +1,7 @@
 """Parses the answer of a Veritas Kanban server into snapshots and activity records.
 
-A *snapshot* is a task's fields as they are now. An *activity record* is an entry in Veritas's
-history, such as "a comment was added". Where a record means the same as one of the feed's types of
-change, it is given that type's name and data here. Every ``time`` is in microseconds since 1970,
-and every ``timestamp`` is Veritas's own text.
+Where a record means the same as one of the feed's types of change, it is given that type's name and
+data here. Every ``timestamp`` is Veritas's own text.
 """
 
 from typing import Any
@@ -47,14 +45,10 @@ class Snapshot:
 
 @attrs.frozen
 class ActivityRecord:
-    """An entry in Veritas's history, which Veritas logs after the write that it describes.
-
-    ``kind`` is one of the feed's types of change, one of the other kinds named in this module, or
-    else Veritas's own type.
-    """
+    """An entry in Veritas's history, which Veritas logs after the write that it describes."""
 
     id: str
-    kind: str
+    kind: str  # A type of change, another kind that is named above, or else Veritas's own type.
     task_id: str  # For an archived sprint, the sprint's name.
     time: int
     timestamp: str
@@ -85,10 +79,9 @@ class _WireRecord(msgspec.Struct, rename="camel"):
 
 
 def read_answer(body: Any, whole: bool) -> VeritasAnswer:
-    """Parses the JSON body of a reply. ``whole`` says that the request was for all since 1970.
+    """Parses a reply's JSON body.
 
-    Raises ``KeyError``, ``TypeError``, ``ValueError`` or msgspec's ``ValidationError`` if the body
-    has the wrong shape.
+    A wrong shape raises ``KeyError``, ``TypeError``, ``ValueError`` or ``ValidationError``.
     """
     until, changes = msgspec.convert(body["data"]["until"], str), body["data"]["changes"]
     parse_time(until)
@@ -113,7 +106,6 @@ def time_of(task: dict[str, Any], field: str = "updated") -> int:
 
 
 def without_nones(fields: dict[str, Any]) -> dict[str, Any]:
-    """Returns the fields whose values aren't ``None``."""
     return {name: value for name, value in fields.items() if value is not None}
 
 

@@ -1,7 +1,6 @@
 """Keeps a copy of a Veritas Kanban board, and works out the changes that each answer implies.
 
-An answer has *snapshots*, which are tasks' current fields, and *records* from Veritas's activity
-history. Records don't say reliably what changed, so the two are used differently:
+An answer's records don't say reliably what changed, so they and its snapshots are used differently:
 
 - A task's fields come from its snapshot, and a change is how that differs from our copy. So a
   repeated snapshot gives no change, and nor does a record of an edit that a snapshot has shown.
@@ -116,7 +115,6 @@ def advance(
 
 
 def _trimmed(board: Board) -> Board:
-    """Returns the board without its oldest absent tasks, if it has too many."""
     excess = max(len(board.absent) - _MAX_ABSENT, 0)
     return attrs.evolve(board, absent=dict(islice(board.absent.items(), excess, None)))
 
@@ -135,10 +133,7 @@ def _differences(before: Fields, after: Fields) -> Fields:
 
 
 class _Update:
-    """Applies one answer to its own copy of a board.
-
-    After ``run``, ``board`` is the new board and ``changes`` has the changes to deliver.
-    """
+    """Applies one answer to its own copy of a ``board``, and collects the ``changes``."""
 
     def __init__(
         self, board: Board, answer: VeritasAnswer, filter: Filter, since: int | None
@@ -306,10 +301,7 @@ class _Update:
         return fields
 
     def _may_match(self, fields: Fields) -> bool:
-        """Returns whether a task may match the filter.
-
-        If the fields aren't from a snapshot, a missing status or project is assumed to match.
-        """
+        """Applies the filter, assuming that a status or project that isn't known matches it."""
         assumed = {} if "id" in fields else attrs.asdict(self._filter)
         return self._filter.matches(Place.of(assumed | fields))
 

@@ -1,9 +1,4 @@
-"""Defines an entry of the change log, and the rules for making the next one.
-
-An *entry* is a change as the log stores it, together with all of its task's fields after that
-change. So a task's last entry is its current state. Both stores get their entries from
-``next_entry``, which does no I/O, and so they accept and refuse the same changes.
-"""
+"""Defines an entry of the log, and the rules by which every store makes the next one."""
 
 import json
 from typing import Any, NamedTuple
@@ -45,14 +40,13 @@ class BoardTask(NamedTuple):
 
 @attrs.frozen
 class LogEntry:
-    """One stored change.
+    """A change with the whole task after it, so that a task's last entry is its current state.
 
-    ``data`` is the change's own data, and ``fields`` is the whole task after the change. Both are
-    JSON text, so they can be served without being parsed. ``before`` and ``after`` are the task's
-    status and project on each side of the change, which decide who is sent it.
+    ``data`` is the change's own data, and ``fields`` is the task. Both are JSON text, so they can
+    be served without being parsed. ``before`` and ``after`` decide who is sent the change.
     """
 
-    time: int  # Microseconds since 1970. Unique, and rising in commit order.
+    time: int
     type: str
     task_id: str
     data: str
@@ -62,15 +56,7 @@ class LogEntry:
 
     @property
     def on_board(self) -> bool:
-        """Whether the task is on the board after this change: neither archived nor deleted."""
         return self.type not in OFF_THE_BOARD
-
-    @property
-    def board_task(self) -> BoardTask:
-        """The task as it stands after this change."""
-        return BoardTask(
-            self.time, self.task_id, self.after.status, self.after.project, self.fields
-        )
 
 
 def next_entry(
@@ -78,9 +64,8 @@ def next_entry(
 ) -> LogEntry:
     """Returns the entry to store for a change that has passed ``check_change``.
 
-    ``head`` is the time of the log's last entry, and ``previous`` is this task's last entry, if it
-    has one. Raises ``ConflictError`` if the change doesn't fit the task's state, or would make the
-    task too large.
+    ``previous`` is the task's last entry. Raises ``ConflictError`` if the change doesn't fit the
+    task's state, or would make the task too large.
     """
     _check_fit(previous, kind, task_id)
     time = max(now, head + 1)  # Times must rise, even if this writer's clock is behind.
@@ -106,7 +91,6 @@ def next_entry(
 
 
 def _check_fit(previous: LogEntry | None, kind: str, task_id: str) -> None:
-    """Raises ``ConflictError`` if a change of this type can't follow the task's last entry."""
     if previous is None:
         problem = "" if kind == model.CREATED else f"is unknown: record {model.CREATED} first"
     elif previous.type == model.DELETED:

@@ -1,7 +1,6 @@
-"""Caches a log's *head*, the time of its last change, so that a 304 needs no read of the store.
+"""Caches a log's head, so that a 304 needs no read of the store.
 
-A cached head is used for 250 ms at most. A write by this process makes it stale at once, so only
-another process's change can go unnoticed, and only for that long.
+A write by this process makes it stale at once, so only another process's change can go unnoticed.
 """
 
 import threading
@@ -9,7 +8,7 @@ import threading
 from dynapoll._util.monotonic import real_monotonic
 from dynapoll.changes.history.stores import Store
 
-# How long a caller may still get a 304 after another process has written a change.
+# How long a watcher may still get a 304 after another process has written a change.
 _HEAD_SECONDS = 0.25
 
 # This is replaced after each write by this process. It is global because two ChangeLog objects may
@@ -20,7 +19,6 @@ write_wakeups: set[threading.Event] = set()
 
 
 def note_write() -> None:
-    """Makes every cached head in this process stale, and sets each of ``write_wakeups``."""
     global _last_write
     _last_write = object()
     for wakeup in write_wakeups.copy():
@@ -28,10 +26,7 @@ def note_write() -> None:
 
 
 class HeadCache:
-    """The head that was last read from one store, and when it was read.
-
-    Threads share it without a lock, because the cached values are one tuple that is replaced whole.
-    """
+    """A store's head. Threads share it with no lock, since the cached tuple is replaced whole."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -46,7 +41,6 @@ class HeadCache:
         return head if fresh else None
 
     def read(self) -> int:
-        """Reads the head from the store, caches it and returns it."""
         asked_at, last_write = real_monotonic(), _last_write
         try:
             head = self._store.head()

@@ -1,9 +1,4 @@
-"""Opens a change log, and records changes in it.
-
-``ChangeLog`` is the public interface. Behind it is a *store*, which keeps the log in a SQLite file
-or a DynamoDB table (see ``stores/``). The server records changes through the same ``record``
-function, so a change is checked in the same way however it is written.
-"""
+"""Opens a change log, and records changes in it, for both ``ChangeLog`` and the server."""
 
 import json
 import os
@@ -17,15 +12,17 @@ from dynapoll._util.times import format_time, now_micros
 from dynapoll.changes.board import Place
 from dynapoll.changes.history.entry import LogEntry, next_entry
 from dynapoll.changes.history.head import note_write
-from dynapoll.changes.history.retention import cutoff
 from dynapoll.changes.history.stores import Store
 from dynapoll.changes.history.stores.dynamodb.store import DynamoDbLogStore
 from dynapoll.changes.history.stores.sqlite import SqliteStore
 from dynapoll.changes.model import CREATED, Change, check_change
-from dynapoll.config import scopes
+from dynapoll.config import scopes, values
 from dynapoll.config.loader import load_connection
 from dynapoll.config.settings import parse
-from dynapoll.errors import ConfigError
+from dynapoll.errors import ConfigError, InputError
+
+# Later than any change's time, and still a 64-bit integer.
+_END_OF_TIME = 2**63 - 1
 
 
 class ChangeLog:
@@ -97,10 +94,7 @@ def open_change_log(location: str | os.PathLike[str] = "changes.db", **settings:
 def open_store(
     location: str | os.PathLike[str], settings: dict[str, Any], *, create: bool
 ) -> Store:
-    """Returns the store for a location, as ``open_change_log`` describes.
-
-    Unless ``create`` is true, a missing file or table is an error.
-    """
+    """Returns the store at ``location``. Without ``create``, a missing one is an error."""
     text = os.fspath(location)
     if match := re.fullmatch(r"dynamodb://([^@]*?)/?", text.strip(), re.IGNORECASE):
         table_name = parse("table_name", match[1], "the store's address")
@@ -123,9 +117,9 @@ def record(
 ) -> Change:
     """Checks a change, appends it to ``store``, and returns it as stored.
 
-    ``permit`` can refuse the change by raising. It is called with the task's status and project
-    before the change, and again with those after it. For a task that doesn't exist, the first call
-    is given ``None``, or is skipped if this change creates the task.
+    ``permit`` can refuse the change by raising. It is given the task's place before the change
+    (``None`` if there is no such task, and no call if this change creates it), and then its place
+    after.
     """
     data = check_change(kind, task_id, data)
 
@@ -145,3 +139,21 @@ def record(
     return Change(
         kind, task_id, format_time(entry.time), json.loads(entry.data), json.loads(entry.fields)
     )
+
+
+def cutoff(keep: object, now: int, name: str = "keep") -> int:
+    """Returns the latest time that a trim should drop, so as to keep the last ``keep`` of the log.
+
+    A ``keep`` of 0 drops every change. Any other must have a clear unit, because what a trim drops
+    is gone for good. Raises an ``InputError`` that calls the value ``name``.
+    """
+    try:
+        if (seconds := values.lifetime(keep)) and not values.has_unit(keep):
+            raise ValueError
+    except ValueError:
+        raise InputError(
+            f"{name} must be 0, or a length of time with its unit, such as 30d, 12h or 90min; "
+            f"not {quoted(keep)}."
+        ) from None
+    # A change's time can be ahead of this machine's clock, so keeping 0 can't just use now.
+    return now - round(seconds * 1_000_000) if seconds else _END_OF_TIME

@@ -1,8 +1,4 @@
-"""Works out how many connections the server can take, from the system's limit on open files.
-
-A *parked* request is a long poll that the app is holding open. It needs more files than other
-connections do, because it has a thread of its own, which may open the SQLite log.
-"""
+"""Works out how many connections the server can take, from the system's limit on open files."""
 
 import contextlib
 import sys
@@ -16,9 +12,10 @@ from dynapoll.errors import ConfigError
 THREADS = 16
 # Each turn of the server's loop visits every connection that isn't parked, so more would slow it.
 MAX_CONNECTIONS = 900
+MAX_PARKED = 200
 
 _FILES_PER_CONNECTION = 2  # Its socket, and a temporary file for a large response.
-_FILES_PER_THREAD = 2  # A SQLite database and its write-ahead log.
+_FILES_PER_THREAD = 2  # A SQLite file and its write-ahead log. Parking adds a thread.
 _FILES_SET_ASIDE = 32 + THREADS * _FILES_PER_THREAD  # 32 for the rest of the process.
 
 
@@ -30,12 +27,8 @@ class Capacity:
     parked: int
 
 
-def find_capacity(parked: int) -> Capacity:
-    """Returns the capacity that the open files allow, with up to ``parked`` held requests.
-
-    It raises the process's soft limit on open files if that is needed and allowed. Raises
-    ``ConfigError`` if the limit is too low for even one connection.
-    """
+def find_capacity(parked: int = MAX_PARKED) -> Capacity:
+    """Returns the capacity that the open files allow, with up to ``parked`` held requests."""
     wanted = _FILES_SET_ASIDE + MAX_CONNECTIONS * _FILES_PER_CONNECTION + parked * _FILES_PER_THREAD
     allowed = _allow_files(wanted)
     spare = allowed - _FILES_SET_ASIDE

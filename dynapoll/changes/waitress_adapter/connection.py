@@ -1,9 +1,5 @@
 """Manages one client's connection: dropping a slow client, and parking a held request.
 
-waitress has one *loop* thread that reads and writes every socket, and a pool of threads that run
-the app. To *park* a request, such as a long poll, is to take its connection out of the loop and add
-a thread to the pool, so that holding the request doesn't slow others down.
-
 Only time spent waiting for the client counts against it, never time spent waiting for the app.
 """
 
@@ -32,10 +28,9 @@ _SEND_BYTES = 256 * 1024
 
 
 class ClientConnection(HTTPChannel):
-    """One connection, with a count of how long its client has kept the server waiting.
+    """One connection, which answers one request at a time.
 
-    It answers one request at a time. Its methods run on the loop's thread, unless they say
-    otherwise.
+    Its methods run on the loop's thread, unless they say otherwise.
     """
 
     task_class = AppResponse
@@ -96,10 +91,7 @@ class ClientConnection(HTTPChannel):
         super().service()
 
     def readable(self) -> bool:
-        """Returns whether to read from the socket, which waits for any pipelined requests.
-
-        This is also where the next pipelined request is started, once the last response is sent.
-        """
+        """Starts the next pipelined request when it may, and reads no more while any waits."""
         if not self._pipelined:
             return super().readable()
         with self.requests_lock:
@@ -121,10 +113,7 @@ class ClientConnection(HTTPChannel):
             self.server.trigger.pull_trigger(self._join_or_leave_loop)
 
     def hung_up(self) -> bool:
-        """Returns whether the client has closed its side. Runs on the request's thread.
-
-        It never blocks, and takes no data from the socket.
-        """
+        """Returns at once whether the client has closed its side. Runs on the request's thread."""
         client = self.socket
         try:
             return client is None or not client.recv(1, socket.MSG_PEEK)

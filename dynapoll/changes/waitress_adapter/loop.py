@@ -1,9 +1,4 @@
-"""Subclasses waitress's server, to limit connections, resize its thread pool and stop promptly.
-
-One *loop* thread accepts connections and does their I/O, and a pool of threads runs the app. A
-request that the app holds open, such as a long poll, is *parked*. The pool has an extra thread for
-each parked request, so that other requests don't have to wait.
-"""
+"""Subclasses waitress's server, to limit connections, resize its thread pool and stop promptly."""
 
 import contextlib
 import errno
@@ -19,8 +14,11 @@ from waitress import wasyncore
 from waitress.server import TcpWSGIServer
 from waitress.task import ThreadedTaskDispatcher
 
+from dynapoll._util.text import printable
+from dynapoll.changes.model import MAX_CHANGE_BYTES
 from dynapoll.changes.waitress_adapter.capacity import THREADS, Capacity
 from dynapoll.changes.waitress_adapter.connection import ClientConnection
+from dynapoll.errors import ConfigError
 
 logger = logging.getLogger("dynapoll")
 
@@ -33,14 +31,24 @@ _WARNING_SECONDS = 60
 _OUT_OF_RESOURCES = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
 
 
+def listen(host: str, port: int) -> socket.socket:
+    """Returns a listening socket, or raises ``ConfigError``. A ``port`` of 0 picks a free one."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:
+        raise ConfigError(
+            f"Can't listen on {printable(host)}:{port}: {printable(str(error))}. "
+            "Choose another --host or --port."
+        ) from error
+
+
 class Server(TcpWSGIServer):
     """Serves ``app`` once, through ``run()`` or ``running()``, and then closes ``listener``.
 
     An app that holds a request must do so inside ``with environ["dynapoll.parked"]() as hung_up``,
-    and must hold no more than ``capacity.parked`` at once.
-
-    ``error_body(status, reason)`` returns the JSON for an error that the server answers itself.
-    ``on_stop()`` must make every held request end, and must not block.
+    and must hold no more than ``capacity.parked`` at once. ``on_stop()`` must make every held
+    request end, and must not block.
     """
 
     channel_class = ClientConnection
@@ -55,12 +63,8 @@ class Server(TcpWSGIServer):
         app: WSGIApplication,
         listener: socket.socket,
         capacity: Capacity,
-        *,
-        max_body_bytes: int,
-        error_body: Callable[[int, str], bytes],
         on_stop: Callable[[], object] | None = None,
     ) -> None:
-        self.error_body = error_body
         self._capacity = capacity
         self._on_stop = on_stop
         self._stopping = False
@@ -71,7 +75,8 @@ class Server(TcpWSGIServer):
         self._parked: set[ClientConnection] = set()
         self._pool_size = 0
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # It warns of each busy moment.
-        settings: Any = {"sockets": [listener], "max_request_body_size": max_body_bytes}
+        # waitress buffers a whole body before the app can refuse it. The margin is for chunking.
+        settings: Any = {"sockets": [listener], "max_request_body_size": 2 * MAX_CHANGE_BYTES}
         super().__init__(
             app,
             _sock=listener,
@@ -82,7 +87,6 @@ class Server(TcpWSGIServer):
         )
 
     def run(self) -> None:
-        """Serves until ``KeyboardInterrupt``, and then stops."""
         # The loop has its own thread, so that the interrupt can't land halfway through a send.
         with contextlib.suppress(KeyboardInterrupt), self.running():
             while not self._ended.wait(0.1):  # A wait without an end may miss a signal.
@@ -125,7 +129,6 @@ class Server(TcpWSGIServer):
         return not self._out_of_resources
 
     def accept(self) -> Any:
-        """Accepts a connection, or returns ``None`` if the system is out of files or memory."""
         try:
             return super().accept()
         except OSError as error:
@@ -156,7 +159,6 @@ class Server(TcpWSGIServer):
                     self._turn(left)
 
     def _turn(self, seconds: float) -> None:
-        """Runs one turn of the loop, which waits up to ``seconds`` for a socket to be ready."""
         # waitress rounds down to a millisecond, and would spin through the last one.
         wasyncore.loop(seconds + 0.001, use_poll=True, map=self._map, count=1)
 

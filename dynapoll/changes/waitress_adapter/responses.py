@@ -11,7 +11,13 @@ from wsgiref.types import WSGIEnvironment
 from waitress.parser import HTTPRequestParser
 from waitress.task import ErrorTask, WSGITask
 
-PARKED = "dynapoll.parked"
+from dynapoll.changes.wsgi.answers import error_body
+from dynapoll.changes.wsgi.app import TOO_LARGE
+
+_MESSAGES = {
+    400: "Malformed request. Percent-encode the URL, and keep carriage returns out of headers.",
+    413: TOO_LARGE,
+}
 
 
 class ParsedRequest(HTTPRequestParser):
@@ -20,14 +26,12 @@ class ParsedRequest(HTTPRequestParser):
     _opening = b""
 
     def received(self, data: bytes) -> int:
-        """Notes the request's first bytes, and lets waitress parse ``data``."""
         if len(self._opening) < len(b"HEAD "):
             self._opening = (self._opening + data).lstrip()[: len(b"HEAD ")]
         return super().received(data)
 
     @property
     def is_head(self) -> bool:
-        """Whether the request's method is HEAD."""
         return self._opening == b"HEAD "
 
 
@@ -39,13 +43,11 @@ class AppResponse(WSGITask):
     response_headers: list[tuple[str, str]]
 
     def get_environment(self) -> WSGIEnvironment:
-        """Returns the WSGI environment, with the context manager for holding a request open."""
         environ = super().get_environment()
-        environ[PARKED] = self.channel.parked
+        environ["dynapoll.parked"] = self.channel.parked
         return environ
 
     def write(self, data: bytes) -> None:
-        """Sends part of the body, or only the headers if the request is a HEAD."""
         if self.request.is_head:
             super().write(b"")
             self.chunked_response = False  # Or waitress would send the chunk that ends a body.
@@ -53,7 +55,6 @@ class AppResponse(WSGITask):
             super().write(data)
 
     def set_close_on_finish(self) -> None:
-        """Closes the connection after this response, unless it has no body and may stay open."""
         # waitress hangs up after any response without a Content-Length, even one with no body.
         asked = self.request.headers.get("CONNECTION", "").lower()
         keep_alive = asked != "close" if self.version == "1.1" else asked == "keep-alive"
@@ -70,10 +71,9 @@ class ErrorResponse(ErrorTask):
     request: Any
 
     def execute(self) -> None:
-        """Sends the error as JSON, and closes the connection unless the error is a 500."""
         error = self.request.error
         # ``error.body`` isn't used, because it may quote a header, and so an API key.
-        body = self.channel.server.error_body(error.code, error.reason)
+        body = error_body(error.code, _MESSAGES.get(error.code, f"{error.reason}."))
         self.status = f"{error.code} {error.reason}"
         self.response_headers = [("Content-Type", "application/json")]
         if error.code != 500:  # Nobody can tell where the next request would begin.

@@ -1,7 +1,4 @@
-"""Represents the feed's HTTP responses and errors in a form that any web framework can send.
-
-The WSGI app and the Django view both send an ``Answer``.
-"""
+"""Represents the feed's responses and errors in a form that WSGI and Django can both send."""
 
 import json
 import tempfile
@@ -73,6 +70,5 @@ class RequestRefused(Exception):
 
 
 def error_body(status: int, message: str) -> bytes:
-    """Returns the JSON body of an error, with the ``code`` that goes with this HTTP status."""
     error = {"code": _CODES.get(status, "error"), "message": message}
     return json.dumps({"error": error}).encode() + b"\n"

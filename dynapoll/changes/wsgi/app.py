@@ -1,8 +1,7 @@
 """The feed's WSGI app, which routes each request, checks its API key and handles errors.
 
-It serves the feed (GET, HEAD and POST) and a health check under it, which needs no key. A POST is
-handled here, and a GET or HEAD in ``get_changes.py``. Every exception becomes a JSON error. An
-unexpected one is logged and answered with 503, and its text isn't sent to the caller.
+The health check needs no key. Every exception becomes a JSON error. An unexpected one is logged and
+answered with 503, and its text isn't sent to the caller.
 """
 
 import logging
@@ -19,8 +18,7 @@ from dynapoll._util.text import quoted
 from dynapoll.changes.board import Place
 from dynapoll.changes.history.head import HeadCache
 from dynapoll.changes.history.log import record
-from dynapoll.changes.history.retention import GoneError
-from dynapoll.changes.history.stores import Store
+from dynapoll.changes.history.stores import GoneError, Store
 from dynapoll.changes.model import HEALTH, MAX_CHANGE_BYTES, RATE_HEADER
 from dynapoll.changes.wsgi import params
 from dynapoll.changes.wsgi.answers import BLOCK_BYTES, Answer, RequestRefused
@@ -40,8 +38,7 @@ _REFUSED_INPUT = {ConflictError: 409, TooLargeError: 413}
 class ChangesApp:
     """Serves one change log over HTTP. Any number of threads may call it at once.
 
-    ``waiters`` has the long polls that are being held open. A server that is stopping should call
-    ``waiters.close()``, so that they are answered at once.
+    A server that is stopping should call ``waiters.close()``, to answer the long polls at once.
     """
 
     def __init__(
@@ -62,10 +59,7 @@ class ChangesApp:
         return [body] if body else []
 
     def answer(self, environ: WSGIEnvironment) -> Answer:
-        """Returns the whole response to a request, including for an error.
-
-        The Django view calls this directly, and sends the response in its own way.
-        """
+        """Returns the whole response to a request, even for an error. Django's view calls this."""
         try:
             answer = self._route(environ)
         except Exception as error:
@@ -117,15 +111,10 @@ class ChangesApp:
         return self._read(environ, key, grant)
 
     def _is_feed(self, mount: str, path: str) -> bool:
-        """Returns whether a request's ``SCRIPT_NAME`` and ``PATH_INFO`` name the feed.
-
-        Another app may have mounted this one, so some or all of the feed's path may be in
-        ``mount``.
-        """
+        """Returns whether ``path`` is the feed. Some or all of its path may be in ``mount``."""
         return self._path.endswith(path) and (mount + path).endswith(self._path)
 
     def _authenticate(self, key: str) -> Grant:
-        """Returns what ``key`` may do, or refuses with 401, or with 503 if the look-up fails."""
         try:
             grant = self._keys(key) if key else None
             if grant is not None and not isinstance(grant, Grant):
@@ -156,10 +145,9 @@ class ChangesApp:
 
     def _write(self, environ: WSGIEnvironment, key: str, grant: Grant) -> Answer:
         def permit(place: Place | None) -> None:
-            if grant.projects is not None and (
-                place is None or place.project not in grant.projects
-            ):
-                names = ", ".join(map(quoted, sorted(grant.projects)))
+            projects = grant.projects
+            if projects is not None and (place is None or place.project not in projects):
+                names = ", ".join(map(quoted, sorted(projects)))
                 raise RequestRefused(
                     403, f"This key may write only to tasks that it can see, in: {names}."
                 )
@@ -171,7 +159,6 @@ class ChangesApp:
         return Answer(201, [], change.to_json().encode() + b"\n")
 
     def _spend(self, limit: limits.RateLimitItem, key: str) -> None:
-        """Counts a request against the key's quota, and refuses it with 429 if that is used up."""
         if (wait := self._quota.spend(limit, digest(key)[:32])) is not None:
             advice = "" if limit is WRITES else " Send If-None-Match: a 304 is free."
             message = f"This key is over its {limit.amount} a minute. Wait {wait} s.{advice}"

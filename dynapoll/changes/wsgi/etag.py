@@ -2,11 +2,8 @@
 
 A tag is not a hash of a body. It records what the caller has been sent, in the form
 ``"KIND.VIEW.START.END"``. Kind ``r`` is the range of changes after START and up to END, and kind
-``b`` is the whole board as of END. VIEW is the id of the caller's filters and of the projects that
-its key may see. So a tag works on any replica, and a 304 never hides a change that the caller
-lacks.
-
-Times are microseconds since 1970, and ``head`` is the time of the log's last change.
+``b`` is the whole board as of END. VIEW is the id of the caller's view. So a tag works on any
+replica, and a 304 never hides a change that the caller lacks.
 """
 
 import re
@@ -17,13 +14,11 @@ _RANGE, _BOARD = "r", "b"
 
 
 def for_range(view: str, since: int, through: int) -> str:
-    """Returns the tag of an answer that has the changes after ``since`` and up to ``through``."""
     # Nothing lies between the head and a later ``since``, so the range may start at the head.
     return _format(_RANGE, view, min(since, through), through)
 
 
 def for_board(view: str, head: int) -> str:
-    """Returns the tag of an answer that has the whole board as of ``head``."""
     return _format(_BOARD, view, head, head)
 
 
@@ -36,10 +31,7 @@ def for_nothing_sent(view: str, since: int | None, head: int) -> str:
 
 
 def current(header: str, view: str, since: int | None, head: int) -> str | None:
-    """Returns a tag in the ``If-None-Match`` header that allows a 304, or ``None`` if none does.
-
-    Such a tag is for the same view, reaches the head, and covers all that the request asks for.
-    """
+    """Returns a tag in the ``If-None-Match`` header that allows a 304, or ``None`` if none does."""
     for kind, tag_view, start, end in _TAG.findall(header):
         covers_request = kind == _BOARD if since is None else int(start) <= since
         if tag_view == view and int(end) == head and covers_request:

@@ -1,8 +1,4 @@
-"""Builds the feed's WSGI app from a log, its API keys and its limits.
-
-This module can be imported without the ``server`` extra. The modules that need the extra are
-imported only when an app is made.
-"""
+"""Builds the feed's WSGI app. What needs the ``server`` extra is imported only then."""
 
 import os
 from typing import TYPE_CHECKING

@@ -1,16 +1,13 @@
 """Answers a GET or a HEAD of the feed, once the caller's API key has been accepted.
 
-The answer is a 304 if the caller's ETag shows that it is up to date. Otherwise it is the whole
-board or, if ``since`` was given, a page of changes. Only those two count against the key's quota.
-
-The *head* is the time of the log's last change. A cached head is enough for a 304, so an idle
-caller usually costs no read of the log's store. A caller's *view* is its filter together with the
-projects that its key may see.
+The answer is a 304 if the caller's ETag shows that it is up to date, and a cached head is enough to
+tell that. Otherwise it is the whole board or, if ``since`` was given, a page of changes. Only those
+two count against the key's quota.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable
+from contextlib import closing, nullcontext
 from wsgiref.types import WSGIEnvironment
 
 from dynapoll._util.times import now_micros
@@ -28,8 +25,7 @@ class GetRequest:
     """One GET or HEAD, used only by the thread that handles it.
 
     ``spend`` counts the request against its quota, and raises if that is used up. It is called at
-    most once, even if a long poll works its answer out twice. The constructor raises ``InputError``
-    if the query string is wrong.
+    most once, even if a long poll works its answer out twice.
     """
 
     def __init__(
@@ -49,8 +45,7 @@ class GetRequest:
     def answer_or_wait(self, waiters: Waiters, grant_now: Callable[[], Grant]) -> Answer:
         """Answers a long poll, first holding it if there is nothing new and ``waiters`` has room.
 
-        ``grant_now`` looks the key up again after the wait, because it may have been revoked or
-        changed meanwhile.
+        ``grant_now`` looks the key up again after the wait, since it may have been revoked.
         """
         answer = self.answer()
         if self._nothing_up_to is None:
@@ -62,7 +57,7 @@ class GetRequest:
             # Under dynapoll's own server, parking frees the server for other requests during the
             # wait, and gives a way to tell whether the caller has hung up.
             parked = self._environ.get("dynapoll.parked")
-            with parked() if parked else contextlib.nullcontext(lambda: False) as hung_up:
+            with parked() if parked else nullcontext(lambda: False) as hung_up:
                 waiter.wait(self.asked.wait, hung_up)
         finally:
             waiters.dismiss(waiter)
@@ -73,12 +68,7 @@ class GetRequest:
         return answer
 
     def answer(self, batch: NewEntries | None = None) -> Answer:
-        """Returns the answer as the log stands, without waiting.
-
-        ``batch`` has the entries after ``since``, if they have been read already. Raises
-        ``GoneError`` if the log can't continue from ``since``, and ``InputError`` if that is too
-        far in the future.
-        """
+        """Returns the answer now. ``batch`` has the entries after ``since``, if already read."""
         asked, view, since = self.asked, self._view, self.asked.since
         head = batch.head if batch else self._head.recent()
         tag = None if head is None else self._tag_if_current(head)
@@ -92,9 +82,7 @@ class GetRequest:
             # in the future. So start a read here, only for its check. A 304 needs that only with
             # exact.
             if asked.exact if tag else (is_head or since > head):
-                with contextlib.closing(
-                    self._store.between(since, head, exact=asked.exact)
-                ) as entries:
+                with closing(self._store.between(since, head, exact=asked.exact)) as entries:
                     next(entries, None)
             if since > head:
                 params.check_not_ahead(since, now_micros(), head)
@@ -114,7 +102,7 @@ class GetRequest:
         if batch:
             page = view.page(head, batch.entries, asked.limit, asked.with_tasks)
         else:
-            with contextlib.closing(self._store.between(since, head, exact=asked.exact)) as entries:
+            with closing(self._store.between(since, head, exact=asked.exact)) as entries:
                 page = view.page(head, entries, asked.limit, asked.with_tasks)
         self._nothing_up_to = None if page.changes or page.has_more else head
         tag = etag.for_range(view.id, since, page.through)

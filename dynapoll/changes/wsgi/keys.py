@@ -62,7 +62,6 @@ KeyLookup = Callable[[str], Grant | None]
 
 
 def digest(key: str) -> str:
-    """Returns the key's SHA-256 hash in hex, which is what is stored in its place."""
     # Keys are 256 random bits, so a slow hash would add nothing.
     return hashlib.sha256(key.encode(errors="replace")).hexdigest()
 
@@ -81,14 +80,12 @@ class KeysFile:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(os.path.abspath(os.path.expanduser(path)))
-        # The grants by hash, and the signature (inode, times and size) of the file that they came
-        # from. A signature of None forces another read. The pair is replaced whole, so it needs no
-        # lock.
+        # The grants by hash, and the signature of the file that they came from, or None to force
+        # another read. The pair is replaced whole, so it needs no lock.
         self._loaded: tuple[dict[str, Grant], object] = (_read(self._path), None)
         self._reported: str | None = None
 
     def __call__(self, key: str) -> Grant | None:
-        """Returns what ``key`` may do, or ``None`` if it isn't in the file."""
         grants, loaded_signature = self._loaded
         try:
             status = os.stat(self._path)
@@ -110,11 +107,7 @@ class KeysFile:
 
 
 def add_key(path: Path, grant: Grant, *, copy_to: Path | None = None) -> str:
-    """Makes a key, stores its hash, and returns the key itself, which is kept only in ``copy_to``.
-
-    The file is made if it isn't there. Raises ``InputError`` if the grant's name is ill-formed or
-    taken, and ``ConfigError`` if the file can't be read or written.
-    """
+    """Makes a key, stores its hash, and returns the key, which is kept only in ``copy_to``."""
     if not grant.name.strip() or not grant.name.isprintable() or len(grant.name) > 100:
         raise InputError(
             f"A key's name is 1 to 100 printable characters, not {quoted(grant.name)}."
@@ -147,12 +140,10 @@ def add_first_key(path: Path, *, may_show: bool) -> str:
 
 
 def list_keys(path: Path) -> list[Grant]:
-    """Returns the grant of each key in the file, or raises ``ConfigError`` if it is unreadable."""
     return list(_read(Path(os.path.expanduser(path))).values())
 
 
 def remove_key(path: Path, name: str) -> None:
-    """Removes the key called ``name`` from the file, or raises ``InputError`` if there is none."""
     with _editing(path, create=False) as grants:
         if not (matching := [hashed for hashed, grant in grants.items() if grant.name == name]):
             # The message leaves out the given name, which may be a key that was pasted by mistake.

@@ -1,8 +1,4 @@
-"""Parses and checks the query string of a GET and the body of a POST.
-
-Bad input raises ``InputError``, which the app answers with 400. Times are microseconds since 1970.
-The client checks its own ``wait`` here too, so both sides accept the same.
-"""
+"""Parses the query string of a GET and the body of a POST, or raises ``InputError``."""
 
 import contextlib
 import json
@@ -29,19 +25,14 @@ MAX_AHEAD = 5 * 60 * 1_000_000
 
 @attrs.frozen
 class Params:
-    """The checked parameters of a GET.
+    """The checked parameters of a GET."""
 
-    ``since`` is ``None`` in a request for the whole board. ``with_tasks`` stands for
-    ``include=task``. ``exact`` says that ``since`` is a timestamp that this log gave out. ``wait``
-    is how many seconds the request may be held open.
-    """
-
-    since: int | None
+    since: int | None  # None asks for the whole board.
     filter: Filter
     limit: int
-    with_tasks: bool
-    exact: bool
-    wait: float
+    with_tasks: bool  # include=task
+    exact: bool  # Whether since is a timestamp that this log gave out.
+    wait: float  # How many seconds the request may be held open.
 
 
 def parse_query(query: str) -> Params:
@@ -62,7 +53,7 @@ def parse_query(query: str) -> Params:
         raise InputError(
             f"limit must be a whole number from 1 to {_MAX_LIMIT}, not {quoted(limit)}."
         )
-    since = parse_since(given["since"]) if "since" in given else None
+    since = _parse_since(given["since"]) if "since" in given else None
     if (include := given.get("include", "task")).strip().lower() != "task":
         raise InputError(f"include can only be 'task', not {quoted(include)}.")
     wanted = Filter(given.get("status"), given.get("project"))
@@ -74,18 +65,17 @@ def parse_query(query: str) -> Params:
     return Params(since, wanted, int(limit), "include" in given, exact, wait)
 
 
-def parse_wait(wait: object, name: str = "wait") -> float:
-    """Returns ``wait`` in seconds, from 0 to 60. An error's message calls the value ``name``."""
+def parse_wait(wait: object) -> float:
+    """Returns ``wait`` in seconds, from 0 to 60. The client checks its own here too."""
     with contextlib.suppress(ValueError):
         # Clients send fractions such as 1.125, which can't mean thousands here.
         is_number = isinstance(wait, str) and not values.has_unit(wait)
         if (seconds := values.seconds(float(str(wait)) if is_number else wait)) <= MAX_WAIT:
             return seconds
-    raise InputError(f"{name} must be from 0 to {MAX_WAIT} seconds, not {quoted(wait)}.")
+    raise InputError(f"wait must be from 0 to {MAX_WAIT} seconds, not {quoted(wait)}.")
 
 
-def parse_since(since: str) -> int:
-    """Returns an ISO 8601 time in microseconds, or 0 if it is before 1970. No zone means UTC."""
+def _parse_since(since: str) -> int:
     try:
         return max(parse_time(since), 0)
     except (ValueError, OverflowError):
@@ -95,7 +85,6 @@ def parse_since(since: str) -> int:
 
 
 def check_not_ahead(since: int, now: int, head: int) -> None:
-    """Refuses a ``since`` over five minutes after both ``now`` and the last change, ``head``."""
     if since > max(now, head) + MAX_AHEAD:
         raise InputError(
             f"since is in the future: it is {format_time(now, 'seconds')} now. Check its "

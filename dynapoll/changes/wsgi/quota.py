@@ -27,11 +27,7 @@ _RETRY_REDIS_AFTER = 10.0
 
 
 class Quota:
-    """Counts requests against two limits for each key: ``reads``, and the constant ``WRITES``.
-
-    ``uri`` is ``memory://`` or ``redis://HOST:PORT``, and ``rate`` is the limit on reads in a
-    minute. The constructor raises ``ConfigError`` if the URI can't be used. Threads may share it.
-    """
+    """Counts a key's requests against ``reads`` or ``WRITES``. Threads may share it."""
 
     def __init__(self, uri: str, rate: int) -> None:
         self.reads = limits.RateLimitItemPerMinute(rate, namespace="dynapoll-reads")
@@ -50,10 +46,7 @@ class Quota:
         self._down_until = 0.0
 
     def spend(self, limit: limits.RateLimitItem, caller: str) -> int | None:
-        """Counts one request, and returns ``None`` if it is within ``limit``.
-
-        If ``caller`` has reached the limit, counts nothing and returns the seconds to wait.
-        """
+        """Counts one request, or returns the seconds to wait if ``caller`` is at its ``limit``."""
         if real_monotonic() >= self._down_until:
             try:
                 return _spend(self._limiter, limit, caller)

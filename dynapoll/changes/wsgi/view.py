@@ -4,9 +4,6 @@ A caller's *view* is the projects that its API key may see, together with the fi
 for. A change is sent if its task was in the view before the change or is in it afterwards.
 Permissions come before the filter: of a task that moves to a project that the key may not see, the
 caller learns only that it is now hidden.
-
-Bodies are joined from the JSON text that the log has stored, so nothing is parsed here. ``head`` is
-the time of the log's last change, in microseconds since 1970.
 """
 
 import hashlib
@@ -39,14 +36,10 @@ class ChangesPage:
 
 @attrs.frozen
 class View:
-    """What one caller sees: its filter, and the projects that its key may see (``None`` for all).
-
-    ``id`` is a hash of the two, and so is the same on every replica. It is part of each ETag, and
-    is the ``view`` in each body.
-    """
+    """One caller's view. Its ``id``, which is in each ETag and body, is the same on any replica."""
 
     filter: Filter
-    projects: frozenset[str] | None
+    projects: frozenset[str] | None  # None means all of them.
     id: str = attrs.field(init=False)
 
     @id.default
@@ -69,11 +62,7 @@ class View:
     def page(
         self, head: int, entries: Iterable[LogEntry], limit: int, with_tasks: bool
     ) -> ChangesPage:
-        """Returns up to ``limit`` of the caller's changes from ``entries``, which end at ``head``.
-
-        The page ends early if it grows too large, or if too much has been read. With
-        ``with_tasks``, each change also has all of its task's fields.
-        """
+        """Returns up to ``limit`` of the caller's changes in ``entries``, which end at ``head``."""
         changes: list[str] = []
         sent_bytes = read_bytes = last_sent = 0
         for count, entry in enumerate(entries, 1):
@@ -89,12 +78,10 @@ class View:
         return ChangesPage(changes, head)
 
     def page_body(self, page: ChangesPage) -> bytes:
-        """Returns the body of the answer for a page of changes."""
         opening, closing = self._envelope(page.through, has_more=page.has_more)
         return f"{opening}{','.join(page.changes)}{closing}".encode()
 
     def concerns(self, entry: LogEntry) -> bool:
-        """Returns whether the entry's task was in this view before the change or after it."""
         return self._shows(entry.before) or self._shows(entry.after)
 
     def _envelope(self, through: int, *, has_more: bool) -> tuple[str, str]:
@@ -111,7 +98,6 @@ class View:
         return self._may_see(place) and self.filter.matches(place)
 
     def _change_for(self, entry: LogEntry, with_task: bool) -> str | None:
-        """Returns the JSON that the caller is sent for an entry, or ``None`` if there is none."""
         if not self.concerns(entry):
             return None
         if not self._may_see(entry.after):

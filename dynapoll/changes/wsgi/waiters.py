@@ -4,8 +4,6 @@ A *long poll* is a GET that asks the server to wait if there is nothing new. Eac
 ``Waiter``, and sleeps on the thread that is handling it. One background thread polls the log's
 store for them all, so the number of reads doesn't grow with the number of requests. It wakes only
 the waiters that a change concerns, and hands them the entries that it has read.
-
-Times in the log are microseconds since 1970, and the *head* is the time of its last change.
 """
 
 import contextlib
@@ -52,7 +50,6 @@ class Waiter:
     woken: threading.Event = attrs.field(factory=threading.Event)
 
     def wait(self, seconds: float, hung_up: Callable[[], bool]) -> None:
-        """Blocks until the waiter is woken, the caller hangs up, or ``seconds`` have passed."""
         deadline = real_monotonic() + seconds
         while (left := deadline - real_monotonic()) > 0:
             if self.woken.wait(min(left, _HANG_UP_CHECK_SECONDS)) or hung_up():
@@ -94,10 +91,7 @@ class Waiters:
         self._is_watching = False
 
     def admit(self, waiter: Waiter) -> bool:
-        """Starts watching the log for a waiter, or returns False if there is no room.
-
-        After a result of True, the caller must call ``dismiss`` once it has finished waiting.
-        """
+        """Watches the log for a waiter until ``dismiss``, or returns False if there is no room."""
         with self._lock:
             if len(self._held) >= self._capacity:
                 return False
@@ -111,7 +105,6 @@ class Waiters:
         return True
 
     def dismiss(self, waiter: Waiter) -> None:
-        """Frees the place of a waiter that was admitted."""
         with self._lock:
             self._held.remove(waiter)
 

@@ -115,8 +115,6 @@ class Site:
             app,
             socket.create_server(("127.0.0.1", 0)),
             Capacity(connections, parked=connections // 3),
-            max_body_bytes=1_000_000,
-            error_body=lambda status, reason: f'"{reason}"'.encode(),
             **{"on_stop": app.let_go} | options,
         )
         running = stack.enter_context(contextlib.ExitStack())

@@ -18,8 +18,8 @@ resource = pytest.importorskip("resource")
 
 SERVE = """
 import resource, tempfile, threading
-from dynapoll.changes.waitress_adapter import make_server, max_waiters
-from dynapoll.changes.waitress_adapter import listen
+from dynapoll.changes.waitress_adapter.capacity import find_capacity
+from dynapoll.changes.waitress_adapter.loop import Server, listen
 from dynapoll.cli.foreground import serve_until_signalled
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, 256))
@@ -34,8 +34,9 @@ def app(environ, start_response):
         start_response("200 OK", [])
     return [b"hello"]
 
-server = make_server(app, listen("127.0.0.1", 0), on_stop=stopping.set)
-print(server.effective_port, max_waiters(), flush=True)
+capacity = find_capacity()
+server = Server(app, listen("127.0.0.1", 0), capacity, on_stop=stopping.set)
+print(server.effective_port, capacity.parked, flush=True)
 raise SystemExit(serve_until_signalled(server.run))
 """
 

@@ -1,5 +1,6 @@
 """What goes over the wire."""
 
+import json
 import re
 
 import pytest
@@ -20,19 +21,22 @@ def test_head_has_no_body_and_keeps_the_connection(site, path, version):
 
 @pytest.mark.parametrize("method", ["HEAD", "GET"])
 @pytest.mark.parametrize(
-    ("header", "reason"),
+    ("header", "reason", "message"),
     [
-        ("no colon", "Bad Request"),
-        ("Content-Length: 9999999", "Request Entity Too Large"),
-        ("Name: ".ljust(262_144 - 22, "x"), "Request Header Fields Too Large"),
+        ("no colon", "Bad Request", "Malformed request"),
+        ("Content-Length: 9999999", "Request Entity Too Large", "64 KB"),
+        ("Name: ".ljust(262_144 - 22, "x"), "Request Header Fields Too Large", "Too Large"),
     ],
     ids=["400", "413", "431"],
 )
-def test_a_refusal_has_the_given_body_unless_it_is_for_a_head(site, method, header, reason):
+def test_a_refusal_has_a_json_body_unless_it_is_for_a_head(site, method, header, reason, message):
     request = f"{method} /hello HTTP/1.1\r\n{header}\r\n\r\n".encode()
     head, body = site.connect().send(request).rest().split(b"\r\n\r\n")
     assert reason.encode() in head
-    assert body == (b"" if method == "HEAD" else f'"{reason}"'.encode())
+    if method == "HEAD":
+        assert body == b""
+    else:
+        assert message in json.loads(body)["error"]["message"]
 
 
 def test_pipelined_requests_are_answered_in_order(site):

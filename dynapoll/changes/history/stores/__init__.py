@@ -1,19 +1,19 @@
-"""Defines ``Store``, the interface to the place where a change log is kept.
-
-``sqlite.py`` and ``dynamodb/`` implement it. An *entry* is one stored change. Its time, in
-microseconds since 1970, is unique and rises in the order of commits. The *head* is the time of the
-last entry.
-"""
+"""Defines ``Store``, the interface to the place where a change log is kept."""
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager
 from typing import Protocol, TypeAlias
 
+from dynapoll._util.times import format_time
 from dynapoll.changes.history.entry import BoardTask, LogEntry
 
 # Takes the log's head and the task's last entry, and returns the entry to add. It is called again
 # if another writer gets in first.
 MakeEntry: TypeAlias = Callable[[int, LogEntry | None], LogEntry]
+
+
+class GoneError(Exception):
+    """The log can't give every change after a ``since``. The server answers this with 410."""
 
 
 class Store(Protocol):
@@ -41,7 +41,7 @@ class Store(Protocol):
 
         They are read as they are needed, so close the generator if you stop early. It raises
         ``GoneError`` if one has been trimmed or, with ``exact``, if ``after`` isn't a time that
-        this log could have given out.
+        this log could have given out. A trim can overtake the read, so that may come partway.
         """
 
     def board(self) -> AbstractContextManager[tuple[int, Iterator[BoardTask]]]:
@@ -60,3 +60,16 @@ class Store(Protocol):
 
     def close(self) -> None:
         """Closes the files that the store has open."""
+
+
+def check_reach(since: int, trim_point: int, *, is_unknown: bool) -> None:
+    """Raises ``GoneError`` unless the log can give every change after ``since``.
+
+    ``is_unknown`` means that the caller says ``since`` came from this log, but no change has that
+    time. The log must then have been replaced or restored, unless ``since`` is the trim point, or
+    the 0 that an empty log gives out.
+    """
+    if since < trim_point:
+        raise GoneError(f"The changes up to {format_time(trim_point)} have been trimmed")
+    if is_unknown and since not in (0, trim_point):
+        raise GoneError("That since isn't from this log, which was replaced or restored")

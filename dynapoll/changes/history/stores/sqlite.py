@@ -19,8 +19,7 @@ from typing import Any
 from dynapoll._util.fork import ForkSafeLock
 from dynapoll.changes.board import Place
 from dynapoll.changes.history.entry import BoardTask, LogEntry
-from dynapoll.changes.history.retention import check_reach
-from dynapoll.changes.history.stores import MakeEntry
+from dynapoll.changes.history.stores import MakeEntry, check_reach
 from dynapoll.changes.history.stores.sqlite_file import BUSY_SECONDS, SqliteFile
 from dynapoll.changes.model import DELETED
 
@@ -43,14 +42,14 @@ _VERSION_2 = (
     "PRAGMA user_version = 2",
 )
 _COLUMNS = "time, type, task_id, old_status, old_project, status, project, data, fields"
-# Rows that a trim looks at in one transaction, while writers wait.
+# A trim looks at this many rows in each transaction, so that writers needn't wait long.
 _ROWS_PER_STEP = 1000
 # VACUUM copies all that is left while writers wait. This many bytes take about a second.
 _MAX_BYTES_TO_VACUUM = 100_000_000
 
 
 class SqliteStore:
-    """The ``Store`` for a SQLite file. That protocol has the full contract of each method.
+    """The ``Store`` for a SQLite file.
 
     Each change is written in one transaction that holds SQLite's write lock from the start. The
     file is in WAL mode, so each read sees one moment of the log and doesn't block writers.
@@ -58,17 +57,18 @@ class SqliteStore:
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool) -> None:
         self.made: str | None = None
-        self._file = SqliteFile(path, self._prepare, create=create)
+        self._file = SqliteFile(path, create=create)
         # Writers of one process queue here, since SQLite's own wait is a sleep and a retry.
         self._write_lock = ForkSafeLock()
+        # This connection isn't kept, because the file may have had no WAL when it was opened.
+        with contextlib.closing(self._file), self._file.connection() as db:
+            self._prepare(db)
 
     def head(self) -> int:
-        """Returns the time of the last entry, or 0 if the log is empty."""
         with self._file.connection() as db:
             return _head(db)
 
     def append(self, task_id: str, make: MakeEntry) -> LogEntry:
-        """Stores and returns the entry from ``make``, which is called once, in the transaction."""
         with self._writing() as db:
             row = db.execute(
                 f"SELECT {_COLUMNS} FROM changes"
@@ -86,7 +86,6 @@ class SqliteStore:
         return entry
 
     def between(self, after: int, head: int, *, exact: bool) -> Generator[LogEntry, None, None]:
-        """Yields the entries after ``after`` and up to ``head``, or raises ``GoneError``."""
         with self._transaction("BEGIN") as db:
             is_unknown = exact and not _scalar(db, "SELECT 1 FROM changes WHERE time = ?", after)
             check_reach(after, _trim_point(db), is_unknown=is_unknown)
@@ -96,7 +95,6 @@ class SqliteStore:
 
     @contextlib.contextmanager
     def board(self) -> Iterator[tuple[int, Iterator[BoardTask]]]:
-        """Gives the head and the board's tasks, from a transaction that lasts for the block."""
         query = (
             "SELECT time, tasks.task_id, status, project, fields"
             " FROM tasks CROSS JOIN changes USING (time) WHERE on_board ORDER BY tasks.time"
@@ -105,10 +103,6 @@ class SqliteStore:
             yield _head(db), map(BoardTask._make, rows)
 
     def trim(self, cutoff: int) -> int:
-        """Drops the changes up to ``cutoff``, and returns how many there were.
-
-        Rows are deleted in short transactions, so that writers can go on meanwhile.
-        """
         # The trim point moves before any row is deleted. If the trim then crashes, the rows that
         # are left are no longer served, and the next trim deletes them.
         with self._transaction("BEGIN") as db:
@@ -129,14 +123,13 @@ class SqliteStore:
         return int(dropped)
 
     def close(self) -> None:
-        """Closes the connections that aren't in use."""
         self._file.close()
 
     @contextlib.contextmanager
     def _transaction(self, begin: str) -> Iterator[sqlite3.Connection]:
         with self._file.connection() as db, db:
             db.execute(begin)
-            _check_format(self._file, db)
+            self._check_format(db)
             yield db
 
     @contextlib.contextmanager
@@ -145,15 +138,15 @@ class SqliteStore:
             yield db
         self._file.check()  # What went into a file that has just been replaced is lost.
 
-    def _prepare(self, file: SqliteFile, db: sqlite3.Connection) -> None:
+    def _prepare(self, db: sqlite3.Connection) -> None:
         """Makes or upgrades the file's tables, and turns WAL mode on."""
         with db:
             db.execute("BEGIN IMMEDIATE")  # Others who are opening the file wait for this.
             if not _scalar(db, "SELECT count(*) FROM sqlite_master"):
                 for statement in _VERSION_1:
                     db.execute(statement)
-                self.made = str(file.path)
-            _check_format(file, db)
+                self.made = str(self._file.path)
+            self._check_format(db)
             try:
                 _upgrade(db)
             except sqlite3.OperationalError as error:  # A read-only file is read as it is.
@@ -169,12 +162,11 @@ class SqliteStore:
                     raise
             threading.Event().wait(0.01)
 
-
-def _check_format(file: SqliteFile, db: sqlite3.Connection) -> None:
-    if _scalar(db, "PRAGMA application_id") != _APPLICATION_ID:
-        raise file.failure("it is another program's database. Choose another file")
-    if (version := _scalar(db, "PRAGMA user_version")) > 2:
-        raise file.failure(f"it has version {version}, which needs a newer dynapoll")
+    def _check_format(self, db: sqlite3.Connection) -> None:
+        if _scalar(db, "PRAGMA application_id") != _APPLICATION_ID:
+            raise self._file.failure("it is another program's database. Choose another file")
+        if (version := _scalar(db, "PRAGMA user_version")) > 2:
+            raise self._file.failure(f"it has version {version}, which needs a newer dynapoll")
 
 
 def _upgrade(db: sqlite3.Connection) -> None:
@@ -184,10 +176,7 @@ def _upgrade(db: sqlite3.Connection) -> None:
 
 
 def _delete_some(db: sqlite3.Connection, after: int, point: int) -> int:
-    """Trims the next batch of rows after ``after``, and returns the time that it reached.
-
-    A task's last row is kept. If that task was deleted, the row's data and fields are emptied.
-    """
+    """Trims the next batch of rows after ``after``, and returns the time that it reached."""
     step = "SELECT time FROM changes WHERE time > ? ORDER BY time LIMIT 1 OFFSET ?"
     end = min(_scalar(db, step, after, _ROWS_PER_STEP) or point, point)
     span = "time > ? AND time <= ?"
@@ -205,10 +194,6 @@ def _delete_some(db: sqlite3.Connection, after: int, point: int) -> int:
 
 
 def _vacuum_if_worthwhile(db: sqlite3.Connection) -> None:
-    """Shrinks the file if over half of it is free, and what is left is quick to copy.
-
-    Otherwise the free space stays in the file, for new changes to fill.
-    """
     free = _scalar(db, "PRAGMA freelist_count")
     used = _scalar(db, "PRAGMA page_count") - free
     if free > used and used * _scalar(db, "PRAGMA page_size") <= _MAX_BYTES_TO_VACUUM:

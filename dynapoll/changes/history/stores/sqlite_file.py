@@ -12,7 +12,7 @@ import contextlib
 import os
 import sqlite3
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from dynapoll._util.files import create_private
@@ -27,18 +27,11 @@ _NO_FILE = -1
 class SqliteFile:
     """A pool of connections to the file that was at ``path`` when this object was made.
 
-    ``prepare`` is called once, to set the file up. Unless ``create`` is true, a missing file is an
-    error. Threads share the pool without a lock: a connection is taken from it by an atomic
-    ``pop``, and belongs to one user until it is put back.
+    Threads share the pool without a lock: a connection is taken from it by an atomic ``pop``, and
+    belongs to one user until it is put back.
     """
 
-    def __init__(
-        self,
-        path: str | os.PathLike[str],
-        prepare: Callable[["SqliteFile", sqlite3.Connection], None],
-        *,
-        create: bool,
-    ) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, create: bool) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self._name = printable(without_password(os.fspath(path)))
         self._idle: list[sqlite3.Connection] = []
@@ -47,14 +40,10 @@ class SqliteFile:
             raise self.failure(f"there is none at {printable(str(self.path))}")
         with self._as_source_errors():
             create_private(self.path)
-        with self._as_source_errors(), contextlib.closing(self._open()) as db:
             self._inode = self.path.stat().st_ino
-            # SQLite puts these beside the file itself, not beside a link to it.
-            self._wal, self._wal_index = (
-                Path(f"{self.path.resolve()}-{s}") for s in ("wal", "shm")
-            )
-            self._wal_inode: int | None = None
-            prepare(self, _durable(db))
+            real_path = self.path.resolve()  # SQLite puts its other files here, not beside a link.
+        self._wal, self._wal_index = Path(f"{real_path}-wal"), Path(f"{real_path}-shm")
+        self._wal_inode: int | None = None
         _files.add(self)
 
     @contextlib.contextmanager
@@ -98,25 +87,23 @@ class SqliteFile:
                 self._idle.pop().close()
 
     def failure(self, why: str) -> SourceError:
-        """Returns the error that says this log can't be used, for the reason ``why``."""
         message = f"Can't use the change log {self._name}: {without_password(why)}."
         return SourceError(message, code="StoreError")
 
-    def _open(self) -> sqlite3.Connection:
-        """Opens a connection without reading from the file, so the caller can check it first."""
-        return sqlite3.connect(
+    def _new_connection(self) -> sqlite3.Connection:
+        db = sqlite3.connect(
             f"{self.path.as_uri()}?mode=rw",
             uri=True,
             timeout=BUSY_SECONDS,
             isolation_level=None,
             check_same_thread=False,
         )
-
-    def _new_connection(self) -> sqlite3.Connection:
-        db = self._open()
         try:
-            self.check()
-            _durable(db).execute("SELECT 1 FROM sqlite_master").fetchall()
+            self.check()  # Connecting reads nothing, so a new file is still untouched.
+            # A watcher may read past a change at once, so each commit must survive a power cut.
+            db.execute("PRAGMA synchronous = FULL")
+            db.execute("PRAGMA fullfsync = ON")  # On macOS, a plain sync stops at the disk's cache.
+            db.execute("SELECT 1 FROM sqlite_master").fetchall()
             self._wal_inode = _inode(self._wal)
         except BaseException:
             db.close()
@@ -147,16 +134,6 @@ class SqliteFile:
             raise self.failure(printable(str(error))) from error
 
 
-def _durable(db: sqlite3.Connection) -> sqlite3.Connection:
-    """Makes a connection's commits survive a power cut, and returns the connection.
-
-    Watchers may have read past a change as soon as it is committed, so it must not be lost.
-    """
-    db.execute("PRAGMA synchronous = FULL")
-    db.execute("PRAGMA fullfsync = ON")  # On macOS, a plain sync stops at the drive's cache.
-    return db
-
-
 def _inode(path: Path) -> int:
     try:
         return path.stat().st_ino
@@ -168,10 +145,7 @@ _files: weakref.WeakSet[SqliteFile] = weakref.WeakSet()
 
 
 def _close_all() -> None:
-    """Closes idle connections before a fork, because a child must not use its parent's.
-
-    A server that loads its app before starting its workers makes such a fork.
-    """
+    """Closes idle connections before a fork, because a child must not use its parent's."""
     for file in list(_files):
         file.close()
 

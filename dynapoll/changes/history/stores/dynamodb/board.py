@@ -1,4 +1,4 @@
-"""Caches the board (every current task) of a change log that is kept in DynamoDB.
+"""Caches the board of a change log that is kept in DynamoDB.
 
 The table has only changes, so finding the board means reading all of it. Each process does that
 once, and afterwards reads only the new items. The copy is in a temporary SQLite file, so memory use
@@ -22,11 +22,7 @@ from dynapoll.changes.history.stores.dynamodb.items import (
 
 
 class BoardCopy:
-    """One process's copy of the board, which includes every change up to ``_head``.
-
-    The copy is built again after a fork, or if the table no longer has that change. One thread uses
-    it at a time, and others wait for the lock.
-    """
+    """One process's copy of the board, which includes every change up to ``_head``."""
 
     def __init__(self, items: LogItems) -> None:
         self._items = items
@@ -38,10 +34,7 @@ class BoardCopy:
 
     @contextlib.contextmanager
     def read(self) -> Iterator[tuple[int, Iterator[BoardTask]]]:
-        """Brings the copy up to date, and gives the time of its last change and its tasks.
-
-        The tasks are in the order of their last changes. The lock is held for the whole block.
-        """
+        """Does the work of ``Store.board``, for one thread at a time."""
         with self._lock:
             db = self._caught_up()
             with contextlib.closing(db.execute("SELECT * FROM tasks ORDER BY time")) as rows:
@@ -70,9 +63,9 @@ class BoardCopy:
                 for entry in map(entry_of, valid):
                     self._db.execute("DELETE FROM tasks WHERE task_id = ?", (entry.task_id,))
                     if entry.on_board:
-                        self._db.execute(
-                            "INSERT INTO tasks VALUES (?, ?, ?, ?, ?)", entry.board_task
-                        )
+                        status, project = entry.after.status, entry.after.project
+                        task = BoardTask(entry.time, entry.task_id, status, project, entry.fields)
+                        self._db.execute("INSERT INTO tasks VALUES (?, ?, ?, ?, ?)", task)
             self._head = LogPosition.of(valid[-1]) if valid else self._head
         return self._db
 

@@ -1,12 +1,8 @@
 """Lays out the items of a change log's table, and reads them safely while a trim may be running.
 
 Every item is in one partition, and its sort key ``seq`` is the change's sequence number. The local
-index ``by_time`` finds a change by its time, and ``by_task`` finds a task's changes.
-
-A *trim* drops old changes. One extra item, the *trim mark*, says how far that has gone. Up to the
-mark, an item is valid only if it is flagged as ``kept``, because it was its task's last. So a read
-that depends on the mark is repeated if the mark moved meanwhile. The package's docstring explains
-the whole scheme.
+index ``by_time`` finds a change by its time, and ``by_task`` finds a task's changes. A read that
+depends on the trim mark is repeated if the mark moved meanwhile.
 """
 
 import hashlib
@@ -28,8 +24,7 @@ from dynapoll.errors import SourceError
 LOG = "changes"
 _KEY_TYPES = {"log": "S", "seq": "N", "time": "N", "task_seq": "S"}
 _BY_TIME, _BY_TASK = "by_time", "by_task"
-_ENTRY_VERSION, _MARK_VERSION = 1, 2
-EMPTIED_VERSION = 3
+_ENTRY_VERSION, _MARK_VERSION, EMPTIED_VERSION = 1, 2, 3
 # The "seq" and "time" of the trim mark's item. It sorts last by both, so one query returns it
 # together with the last change.
 _MARK_KEY = 10**30
@@ -47,26 +42,18 @@ class LogPosition:
 
     @classmethod
     def of(cls, item: Item) -> "LogPosition":
-        """Returns the position of a change's item."""
         return cls(item["seq"], item["time"])
 
 
 def is_valid(item: Item, mark: LogPosition) -> bool:
-    """Returns whether an item is part of the log, given the trim mark.
-
-    It isn't if a trim has dropped it and has yet to delete it, or if a stalled writer put it at a
-    number that a trim had freed.
-    """
     return bool(item["seq"] > mark.seq or item.get("kept"))
 
 
 def is_emptied(item: Item) -> bool:
-    """Returns whether a trim has removed this change's contents, to make room in a full table."""
     return bool(item["version"] == EMPTIED_VERSION)
 
 
 def full_error(table: Table, advice: str) -> SourceError:
-    """Returns the error for a log that has reached DynamoDB's limit, ending with ``advice``."""
     return SourceError(
         f"The change log in the table {quoted(table.name)} has reached DynamoDB's limit of 10 GB. "
         f"{advice}",
@@ -76,13 +63,11 @@ def full_error(table: Table, advice: str) -> SourceError:
 
 
 def entry_item(seq: int, entry: LogEntry) -> Item:
-    """Returns the item that stores ``entry`` under the sequence number ``seq``."""
     keys = {"log": LOG, "seq": seq, "task_seq": f"{_task_prefix(entry.task_id)}{seq:020}"}
     return {**keys, "version": _ENTRY_VERSION, **attrs.asdict(entry)}
 
 
 def mark_item(mark: LogPosition) -> Item:
-    """Returns the trim mark's item, which says that the log is trimmed up to ``mark``."""
     keys = {"log": LOG, "seq": _MARK_KEY, "time": _MARK_KEY}
     return {**keys, "version": _MARK_VERSION, "trimmed_seq": mark.seq, "trimmed_time": mark.time}
 
@@ -98,16 +83,14 @@ def entry_of(item: Item) -> LogEntry:
 class LogItems:
     """The queries on one change log's table.
 
-    With ``create``, a missing table is made, but only until the table has once been read. ``made``
-    then says so. Threads share this object without a lock. ``mark`` may be out of date, so each
-    method that relies on it either reads it again or leaves that to its caller.
+    Threads share this object without a lock. ``mark`` may be out of date, so each method that
+    relies on it either reads it again or leaves that to its caller.
     """
 
     def __init__(self, table: Table, *, create: bool) -> None:
         self.table = table
         self.made = False
-        # The trim mark as any thread last saw it.
-        self.mark = LogPosition()
+        self.mark = LogPosition()  # The trim mark as any thread last saw it.
         self._may_create = create
 
     def mark_and_head(self) -> tuple[LogPosition, LogPosition]:
@@ -147,7 +130,6 @@ class LogItems:
                 start = end + 1 if last is None else int(last["seq"]["N"]) + 1
 
     def valid_at(self, seq: int) -> Item | None:
-        """Returns the item with this sequence number, or ``None`` if it is missing or invalid."""
         mark, items = next(self.pages(seq, seq))
         return items[0] if items and is_valid(items[0], mark) else None
 
@@ -164,10 +146,9 @@ class LogItems:
                 return last
 
     def nearest(self, time: int, *, later: bool) -> LogPosition | None:
-        """Returns the position of the change at ``time``, or else of the closest one.
+        """Finds the change at ``time``, or else the closest one that is ``later`` or earlier.
 
-        ``later`` says whether to look after that time or before it. Changes up to the trim mark
-        that was last seen are left out. The result is ``None`` if no change is found.
+        Changes up to the trim mark that was last seen are left out.
         """
         query = _query("#time >= :time" if later else "#time <= :time", {":time": time})
         mark = self.mark
@@ -198,12 +179,9 @@ class LogItems:
         return list(map(self._checked, page_of(self.table, reply)[0]))
 
     def _checked(self, item: Item) -> Item:
-        """Returns the item, or raises ``SourceError`` if its version is unknown."""
         version = item.get("version")
-        known = (
-            [_MARK_VERSION] if item.get("seq") == _MARK_KEY else [_ENTRY_VERSION, EMPTIED_VERSION]
-        )
-        if version not in known:
+        is_mark = item.get("seq") == _MARK_KEY
+        if version not in ([_MARK_VERSION] if is_mark else [_ENTRY_VERSION, EMPTIED_VERSION]):
             raise self._unusable(f"has version {quoted(version)}, which needs a newer dynapoll")
         return item
 

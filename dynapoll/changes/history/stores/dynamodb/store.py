@@ -1,10 +1,4 @@
-"""Appends changes to a log in DynamoDB, and reads them back in order.
-
-Each change is an item with the next sequence number. Writers race for that number with a
-conditional put, and a loser reads the log again and retries. A *trim* may be dropping old changes
-at the same time. The *trim mark* says how far it has gone, and the package's docstring explains how
-the two stay out of each other's way.
-"""
+"""Appends changes to a log in DynamoDB, and reads them back in order."""
 
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager
@@ -12,8 +6,7 @@ from contextlib import AbstractContextManager
 from dynapoll._util.backoff import doubled
 from dynapoll._util.fork import ForkSafeLock
 from dynapoll.changes.history.entry import BoardTask, LogEntry
-from dynapoll.changes.history.retention import check_reach
-from dynapoll.changes.history.stores import MakeEntry
+from dynapoll.changes.history.stores import MakeEntry, check_reach
 from dynapoll.changes.history.stores.dynamodb.board import BoardCopy
 from dynapoll.changes.history.stores.dynamodb.items import (
     LogItems,
@@ -36,10 +29,7 @@ _MAX_RACES = 200
 
 
 class DynamoDbLogStore:
-    """The ``Store`` for a DynamoDB table. That protocol has the full contract of each method.
-
-    The constructor sends no request. With ``create``, a missing table is made at the first use.
-    """
+    """The ``Store`` for a DynamoDB table. With ``create``, a missing one is made at first use."""
 
     def __init__(self, connection: Connection, table_name: str, *, create: bool) -> None:
         self._table = Table(
@@ -61,18 +51,12 @@ class DynamoDbLogStore:
 
     @property
     def made(self) -> str | None:
-        """Words that name the table if this object had to create it, or else ``None``."""
         return f"the DynamoDB table {self._table.name}" if self._items.made else None
 
     def head(self) -> int:
-        """Returns the time of the last entry, or 0 if the log is empty."""
         return self._items.mark_and_head()[1].time
 
     def append(self, task_id: str, make: MakeEntry) -> LogEntry:
-        """Stores and returns the entry from ``make``, which is called again after a lost race.
-
-        Raises a ``SourceError`` with the code ``Busy`` if it loses too many.
-        """
         with self._write_lock:
             for races in range(_MAX_RACES):
                 head = self._items.mark_and_head()[1]
@@ -84,11 +68,6 @@ class DynamoDbLogStore:
         raise SourceError("Other writers keep the change log too busy. Try again.", code="Busy")
 
     def between(self, after: int, head: int, *, exact: bool) -> Generator[LogEntry, None, None]:
-        """Yields the entries after ``after`` and up to ``head``.
-
-        A trim can overtake the read, so ``GoneError`` may come after some entries have been
-        yielded.
-        """
         if after >= head:
             check_reach(after, 0, is_unknown=exact and after > head)
             return
@@ -108,16 +87,13 @@ class DynamoDbLogStore:
                     yield entry_of(item)
 
     def board(self) -> AbstractContextManager[tuple[int, Iterator[BoardTask]]]:
-        """Gives the head and the board's tasks, from this process's copy once it is up to date."""
         return self._board.read()
 
     def trim(self, cutoff: int) -> int:
-        """Drops the changes up to ``cutoff``, and returns how many there were."""
         return trim(self._items, cutoff)
 
     def close(self) -> None:
-        """Discards the copy of the board. The connections to DynamoDB are shared, and stay open."""
-        self._board.close()
+        self._board.close()  # The connections to DynamoDB are shared, and stay open.
 
     def _put(self, seq: int, entry: LogEntry) -> bool:
         """Tries to store ``entry`` as number ``seq``, and returns whether it is now in the log.

@@ -1,17 +1,12 @@
 """Drops the old changes from a log in DynamoDB, while others go on reading and writing it.
 
-The *trim mark* is an item that says how far the log has been trimmed. Up to the mark, readers
-ignore every item that isn't flagged as ``kept``. A trim takes these steps, in an order that lets
-the next trim finish the work if this one is cut short at any request:
+The steps are in an order that lets the next trim finish the work if this one is cut short:
 
-- Delete the items that readers already ignore.
-- Flag each task's last item up to the new mark as ``kept``, since it holds the task's state.
+- Delete the items that are no longer valid.
+- Flag each task's last item up to the new trim mark as ``kept``.
 - Move the mark. From here on, the changes count as dropped.
 - Delete the other items up to the mark.
 - Clear the data and fields of deleted tasks.
-
-If the table is too full for a flag or the mark, the trim makes room by *emptying* changes that it
-is about to delete: it removes their contents and leaves their keys.
 """
 
 from collections.abc import Callable, Iterator
@@ -43,7 +38,6 @@ _CONTENTS = ("data", "fields", "before", "after")
 
 
 def trim(items: LogItems, cutoff: int) -> int:
-    """Drops the changes up to the time ``cutoff``, and returns how many there were."""
     old_mark = items.mark_and_head()[0]
     mark = items.nearest(cutoff, later=False) or old_mark
     # For each task: its last item's number and time, whether that item is flagged as kept yet, and
@@ -82,10 +76,7 @@ def trim(items: LogItems, cutoff: int) -> int:
 
 
 def _write_making_room(table: Table, spare: Iterator[int], write: Callable[[], None]) -> None:
-    """Calls ``write``, and empties one of the ``spare`` changes each time the table is too full.
-
-    Raises ``SourceError`` if the table is still too full when none is left.
-    """
+    """Calls ``write``, and empties one of the ``spare`` changes each time the table is too full."""
     while True:
         try:
             write()
@@ -141,10 +132,7 @@ def _update(table: Table, seq: int, time: int, **values: object) -> None:
 
 
 def _unless_overtaken(table: Table, operation: str, **params: Any) -> None:
-    """Makes a conditional write, and ignores a failed condition.
-
-    A condition fails only where another trim has gone further, so the write isn't needed.
-    """
+    """Makes a write whose condition fails only if another trim has made it needless."""
     try:
         call_with_retries(table, operation, **params)
     except SourceError as error:
