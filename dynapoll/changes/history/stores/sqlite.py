@@ -3,9 +3,10 @@
 The table ``changes`` has a row for each change, keyed by its time, with the whole task as it was
 afterwards. The table ``tasks`` points to each task's last row.
 
-A *trim* drops old changes. The first one adds the table ``trim_point``, which has the time of the
-newest change dropped. Rows up to that time are no longer served as changes, and are deleted unless
-they are a task's last.
+The table ``trim_point`` has the trim point. Rows up to that time are no longer served as changes,
+and are deleted unless they are a task's last. Version 1 of the file lacks this table, and gains it
+when it is opened. Queries name their columns, because a log that 0.2.0 or 0.3.0 has trimmed has an
+extra one in ``changes``.
 """
 
 import contextlib
@@ -18,8 +19,7 @@ from typing import Any
 from dynapoll._util.fork import ForkSafeLock
 from dynapoll.changes.board import Place
 from dynapoll.changes.history.entry import BoardTask, LogEntry
-from dynapoll.changes.history.retention import check_reach
-from dynapoll.changes.history.stores import MakeEntry
+from dynapoll.changes.history.stores import MakeEntry, check_reach
 from dynapoll.changes.history.stores.sqlite_file import BUSY_SECONDS, SqliteFile
 from dynapoll.changes.model import DELETED
 
@@ -36,24 +36,20 @@ _VERSION_1 = (
     f"PRAGMA application_id = {_APPLICATION_ID}",
     "PRAGMA user_version = 1",
 )
-# The first trim runs these. Until then, dynapoll 0.1.0 can share the file.
 _VERSION_2 = (
     "CREATE TABLE trim_point (time INTEGER NOT NULL)",
     "INSERT INTO trim_point VALUES (0)",
-    # A 0.1.0 that is already running doesn't check the version again. A tenth column makes it fail,
-    # instead of silently skipping the changes that were trimmed.
-    "ALTER TABLE changes ADD COLUMN unused",
     "PRAGMA user_version = 2",
 )
 _COLUMNS = "time, type, task_id, old_status, old_project, status, project, data, fields"
-# Rows that a trim looks at in one transaction, while writers wait.
+# A trim looks at this many rows in each transaction, so that writers needn't wait long.
 _ROWS_PER_STEP = 1000
 # VACUUM copies all that is left while writers wait. This many bytes take about a second.
 _MAX_BYTES_TO_VACUUM = 100_000_000
 
 
 class SqliteStore:
-    """The ``Store`` for a SQLite file. That protocol has the full contract of each method.
+    """The ``Store`` for a SQLite file.
 
     Each change is written in one transaction that holds SQLite's write lock from the start. The
     file is in WAL mode, so each read sees one moment of the log and doesn't block writers.
@@ -61,17 +57,18 @@ class SqliteStore:
 
     def __init__(self, path: str | os.PathLike[str], *, create: bool) -> None:
         self.made: str | None = None
-        self._file = SqliteFile(path, self._prepare, create=create)
+        self._file = SqliteFile(path, create=create)
         # Writers of one process queue here, since SQLite's own wait is a sleep and a retry.
         self._write_lock = ForkSafeLock()
+        # This connection isn't kept, because the file may have had no WAL when it was opened.
+        with contextlib.closing(self._file), self._file.connection() as db:
+            self._prepare(db)
 
     def head(self) -> int:
-        """Returns the time of the last entry, or 0 if the log is empty."""
         with self._file.connection() as db:
             return _head(db)
 
     def append(self, task_id: str, make: MakeEntry) -> LogEntry:
-        """Stores and returns the entry from ``make``, which is called once, in the transaction."""
         with self._writing() as db:
             row = db.execute(
                 f"SELECT {_COLUMNS} FROM changes"
@@ -89,7 +86,6 @@ class SqliteStore:
         return entry
 
     def between(self, after: int, head: int, *, exact: bool) -> Generator[LogEntry, None, None]:
-        """Yields the entries after ``after`` and up to ``head``, or raises ``GoneError``."""
         with self._transaction("BEGIN") as db:
             is_unknown = exact and not _scalar(db, "SELECT 1 FROM changes WHERE time = ?", after)
             check_reach(after, _trim_point(db), is_unknown=is_unknown)
@@ -99,7 +95,6 @@ class SqliteStore:
 
     @contextlib.contextmanager
     def board(self) -> Iterator[tuple[int, Iterator[BoardTask]]]:
-        """Gives the head and the board's tasks, from a transaction that lasts for the block."""
         query = (
             "SELECT time, tasks.task_id, status, project, fields"
             " FROM tasks CROSS JOIN changes USING (time) WHERE on_board ORDER BY tasks.time"
@@ -108,19 +103,14 @@ class SqliteStore:
             yield _head(db), map(BoardTask._make, rows)
 
     def trim(self, cutoff: int) -> int:
-        """Drops the changes up to ``cutoff``, and returns how many there were.
-
-        Rows are deleted in short transactions, so that writers can go on meanwhile.
-        """
         # The trim point moves before any row is deleted. If the trim then crashes, the rows that
         # are left are no longer served, and the next trim deletes them.
         with self._transaction("BEGIN") as db:
             query = "SELECT count(*), max(time) FROM changes WHERE time > ? AND time <= ?"
             [(dropped, point)] = db.execute(query, (_trim_point(db), cutoff))
         with self._writing() as db:
+            _upgrade(db)  # A backup of version 1 may have been restored since the log was opened.
             if dropped:
-                for statement in _VERSION_2 if _scalar(db, "PRAGMA user_version") == 1 else ():
-                    db.execute(statement)
                 db.execute("UPDATE trim_point SET time = max(time, ?)", (point,))
             point = _trim_point(db)
         done = 0
@@ -133,14 +123,13 @@ class SqliteStore:
         return int(dropped)
 
     def close(self) -> None:
-        """Closes the connections that aren't in use."""
         self._file.close()
 
     @contextlib.contextmanager
     def _transaction(self, begin: str) -> Iterator[sqlite3.Connection]:
         with self._file.connection() as db, db:
             db.execute(begin)
-            _check_format(self._file, db)
+            self._check_format(db)
             yield db
 
     @contextlib.contextmanager
@@ -149,15 +138,20 @@ class SqliteStore:
             yield db
         self._file.check()  # What went into a file that has just been replaced is lost.
 
-    def _prepare(self, file: SqliteFile, db: sqlite3.Connection) -> None:
-        """Makes the tables if the file is empty, checks its format, and turns WAL mode on."""
+    def _prepare(self, db: sqlite3.Connection) -> None:
+        """Makes or upgrades the file's tables, and turns WAL mode on."""
         with db:
-            db.execute("BEGIN IMMEDIATE")
+            db.execute("BEGIN IMMEDIATE")  # Others who are opening the file wait for this.
             if not _scalar(db, "SELECT count(*) FROM sqlite_master"):
                 for statement in _VERSION_1:
                     db.execute(statement)
-                self.made = str(file.path)
-            _check_format(file, db)
+                self.made = str(self._file.path)
+            self._check_format(db)
+            try:
+                _upgrade(db)
+            except sqlite3.OperationalError as error:  # A read-only file is read as it is.
+                if error.sqlite_errorcode != sqlite3.SQLITE_READONLY:
+                    raise
         # Unlike other statements, this one doesn't wait for another process's lock, so retry it.
         for _ in range(BUSY_SECONDS * 100):
             try:
@@ -168,19 +162,21 @@ class SqliteStore:
                     raise
             threading.Event().wait(0.01)
 
+    def _check_format(self, db: sqlite3.Connection) -> None:
+        if _scalar(db, "PRAGMA application_id") != _APPLICATION_ID:
+            raise self._file.failure("it is another program's database. Choose another file")
+        if (version := _scalar(db, "PRAGMA user_version")) > 2:
+            raise self._file.failure(f"it has version {version}, which needs a newer dynapoll")
 
-def _check_format(file: SqliteFile, db: sqlite3.Connection) -> None:
-    if _scalar(db, "PRAGMA application_id") != _APPLICATION_ID:
-        raise file.failure("it is another program's database. Choose another file")
-    if (version := _scalar(db, "PRAGMA user_version")) > 2:
-        raise file.failure(f"it has version {version}, which needs a newer dynapoll")
+
+def _upgrade(db: sqlite3.Connection) -> None:
+    if _scalar(db, "PRAGMA user_version") == 1:
+        for statement in _VERSION_2:
+            db.execute(statement)
 
 
 def _delete_some(db: sqlite3.Connection, after: int, point: int) -> int:
-    """Trims the next batch of rows after ``after``, and returns the time that it reached.
-
-    A task's last row is kept. If that task was deleted, the row's data and fields are emptied.
-    """
+    """Trims the next batch of rows after ``after``, and returns the time that it reached."""
     step = "SELECT time FROM changes WHERE time > ? ORDER BY time LIMIT 1 OFFSET ?"
     end = min(_scalar(db, step, after, _ROWS_PER_STEP) or point, point)
     span = "time > ? AND time <= ?"
@@ -198,10 +194,6 @@ def _delete_some(db: sqlite3.Connection, after: int, point: int) -> int:
 
 
 def _vacuum_if_worthwhile(db: sqlite3.Connection) -> None:
-    """Shrinks the file if over half of it is free, and what is left is quick to copy.
-
-    Otherwise the free space stays in the file, for new changes to fill.
-    """
     free = _scalar(db, "PRAGMA freelist_count")
     used = _scalar(db, "PRAGMA page_count") - free
     if free > used and used * _scalar(db, "PRAGMA page_size") <= _MAX_BYTES_TO_VACUUM:
@@ -220,9 +212,9 @@ def _head(db: sqlite3.Connection) -> int:
 
 
 def _trim_point(db: sqlite3.Connection) -> int:
-    return (
-        _scalar(db, "SELECT time FROM trim_point") if _scalar(db, "PRAGMA user_version") > 1 else 0
-    )
+    if _scalar(db, "PRAGMA user_version") == 1:
+        return 0
+    return _scalar(db, "SELECT time FROM trim_point")
 
 
 def _entry(row: Any) -> LogEntry:
