@@ -1,8 +1,6 @@
 """Turns the batch of stream records that AWS Lambda gives a function into dynapoll events.
 
-Lambda reads the table's stream and keeps the position itself, so there is no poller, thread or
-checkpoint here. This module makes no request and doesn't import boto3, which keeps a cold start
-short.
+Lambda keeps the position itself. This module doesn't import boto3, which keeps a cold start short.
 """
 
 import logging
@@ -87,10 +85,7 @@ def lambda_handler(
 def _events(
     batch: Any, config: Config, wanted: TypeFilter | None
 ) -> list[tuple[str, DynamoDbEvent]]:
-    """Returns the sequence number and the event of each record that is wanted.
-
-    All the events are made before any is delivered, so that a refused batch has had no effect.
-    """
+    """Makes every wanted event before any is delivered, so that a refused batch has no effect."""
     records = batch.get("Records") if isinstance(batch, Mapping) else batch
     if not isinstance(records, list | tuple):
         raise _wrong_trigger(batch)
@@ -120,9 +115,8 @@ def _action(record: Record[Value]) -> str:
 def _event(record: Record[Value], action: str, config: Config) -> DynamoDbEvent:
     """Returns the record's event, after repairing what a test event or a pipe may have changed.
 
-    In a record from either, the *images* (the item before and after the write) may lack the keys,
-    and the time may not be in seconds. The repairs are made here so that records read straight from
-    a stream don't pay for them.
+    Their images may lack the keys, and their times may not be in seconds. The repairs are made here
+    so that records read straight from a stream don't pay for them.
     """
     write = record.dynamodb
     key_names = _key_names(write.keys, config)
@@ -134,7 +128,6 @@ def _event(record: Record[Value], action: str, config: Config) -> DynamoDbEvent:
 
 
 def _in_seconds(time: float) -> float:
-    """Converts a timestamp in seconds, milliseconds, microseconds or nanoseconds to seconds."""
     for per_second in (1, 1e3, 1e6, 1e9):
         if 0 <= time / per_second < _MOST_SECONDS:
             return time / per_second
@@ -142,11 +135,7 @@ def _in_seconds(time: float) -> float:
 
 
 def _key_names(keys: Wire, config: Config) -> KeyNames:
-    """Returns the names of the partition key and of the sort key, if there is one.
-
-    A record lists its keys in no particular order. So if there are two, the setting
-    ``partition_key`` or ``sort_key`` must name one of them.
-    """
+    """A record lists its keys in no particular order, so the settings must name one of two."""
     if len(keys) == 1:
         return next(iter(keys)), None
     if len(keys) != 2:
@@ -163,7 +152,6 @@ def _key_names(keys: Wire, config: Config) -> KeyNames:
 
 
 def _input_error(raw: Any, which: str, cause: Exception) -> InputError:
-    """Returns the error for an unreadable record, which names its wrong source or wrong field."""
     fields = _members(raw)
     source = fields.get("eventSource") or fields.get("EventSource")
     # Once its payload has been decoded, a Kinesis record names DynamoDB as its source. It can still

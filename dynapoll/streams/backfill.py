@@ -1,4 +1,4 @@
-"""Delivers a table's stored items while its stream is being read. This is called a *backfill*.
+"""Delivers a table's stored items while its stream is being read.
 
 The table goes on changing during the scan, and the danger is that a scanned item is delivered after
 a newer version of it from the stream. These rules prevent that, and miss no item:
@@ -11,16 +11,10 @@ a newer version of it from the stream. These rules prevent that, and miss no ite
 4. Every other item is delivered. It is either current, or will be followed by the write that
    changed it.
 
-Waiting for the stream takes seconds, so the work is split between three *lanes*, which the engine
-runs side by side. ``SCAN`` reads pages, ``JOIN`` waits for the stream once for all the pages
-scanned so far, and ``ITEMS`` delivers the pages whose wait is over. Each lane is a generator that
-yields requests and steps for the engine to carry out, so this module does no I/O.
-
-A stream without *new images* (the items as they were after each write) can't stand in for a scanned
-item. Such a stream is read only after the backfill, and pages don't wait for it.
-
-Each backfill has a *generation*, a number higher than any before it, which its events carry. A copy
-of the table uses that number to find the rows that the backfill didn't deliver, and delete them.
+Waiting for the stream takes seconds, so the work is split between three lanes. ``SCAN`` reads
+pages, ``JOIN`` waits for the stream once for all the pages scanned so far, and ``ITEMS`` delivers
+the pages whose wait is over. A stream without new images can't stand in for a scanned item, so it
+is read only after the backfill, and pages don't wait for it.
 """
 
 from collections import deque
@@ -32,27 +26,19 @@ from dynapoll.streams.position import Backfill
 from dynapoll.streams.requests import Decode, DecodedItems, ErrorReply, Pause, Scan, ScannedPage
 
 SCAN, JOIN, ITEMS = "scan", "join", "items"
-# Each wait for the stream costs five reads of every shard, so at least this many pages share a
-# wait.
+# Each wait for the stream costs five reads of every shard, so at least this many pages share one.
 _LEAST_PAGES_A_WAIT = 4
 # How many bytes of scanned pages may be held in memory. The limit starts at the first figure, and
 # doubles whenever the buffer is full while the handler has nothing to do. The second figure is
 # about five seconds of fast scanning, which covers two waits at the default stream_delay.
 _LEAST_BUFFER, _MOST_BUFFER = 12 * 2**20, 96 * 2**20
 # The most seconds that a scan waits for its generation's second to pass. One is normally enough,
-# but quick restarts or a clock that jumps can put the generation further ahead of the server's
-# time.
+# but quick restarts or a clock that jumps can put the generation further ahead.
 _LONGEST_PAUSE = 5
 
 
 class Scanner:
-    """Holds the pages of one backfill, from when they are scanned until they are delivered.
-
-    Each page moves from ``_scanned`` to ``_joined`` and is then delivered, always in the order of
-    the scan. No page is requested while the buffer is full. The pages aren't saved: after a
-    restart, a new scanner goes on from ``backfill.after``, the key up to which items have been
-    handled.
-    """
+    """Holds one backfill's pages, in order, from their scan until their delivery. None is saved."""
 
     def __init__(self, context: Context, backfill: Backfill) -> None:
         self._context = context
@@ -67,7 +53,6 @@ class Scanner:
         return self._bytes_held >= self._buffer_size
 
     def scan(self) -> Plan[None]:
-        """Scans the rest of the table a page at a time, pausing while the buffer is full."""
         after, position = self._backfill.after, self._context.position
         # A backfill's generation is the server's time at its start, in whole seconds. The scan
         # waits until that second has passed, so that any later backfill gets a higher generation,
@@ -84,7 +69,6 @@ class Scanner:
             self._has_scanned_all = after is None
 
     def join(self) -> Plan[None]:
-        """Releases scanned pages in batches, once the stream has been read up to their time."""
         context = self._context
         while self._scanned or not self._has_scanned_all:
             while len(self._scanned) < _LEAST_PAGES_A_WAIT and not self._has_scanned_all:
@@ -99,11 +83,7 @@ class Scanner:
             yield Rouse([ITEMS])
 
     def deliver(self) -> Plan[None]:
-        """Delivers each released page, and returns once the last one has been handled.
-
-        A page starts only when every event of the page before is finished. An item that can't be
-        decoded ends the run.
-        """
+        """Delivers each page once the one before is finished, and returns after the last."""
         backfill, is_last = self._backfill, False
         while not is_last:
             while not self._joined:

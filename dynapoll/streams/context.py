@@ -1,19 +1,7 @@
 """The state that a table's lanes share, how they wait for each other, and how they report gaps.
 
-A table is read by several *lanes*: one lists the stream's shards, one reads each shard, and others
-carry out a backfill or a ``finish()``. Each lane is a generator that yields steps for the engine to
-carry out. The methods here that return a ``Plan`` are parts of such generators, to be called with
-``yield from``. Nothing here does I/O.
-
-A *listing* is one reading of the stream's list of shards.
-
-A *barrier* lets one lane wait until every write made before some moment has been read from every
-shard. ``finish()``, which ends the run once all earlier writes are delivered, uses one. So does a
-*backfill*, the scan that delivers the stored items, for each batch of its pages.
-
-A *gap* means that writes may have left the stream unread. The setting ``on_gap`` says whether the
-run then stops, skips them, or starts a new backfill. A gap is always reported before the position
-moves past it, so if the run stops, the next run finds the same gap.
+A gap is always reported before the position moves past it, so if the run stops, the next run finds
+the same gap.
 """
 
 from collections.abc import Callable
@@ -28,12 +16,9 @@ from dynapoll.streams.lineage import RETENTION
 from dynapoll.streams.position import SAFE_RETENTION, TablePosition, iso_time
 from dynapoll.streams.requests import Pause, TableInfo
 
-# The name of the lane that lists shards.
-LISTING = "listing"
-# The code of the error that reports a gap.
-GAP = "Gap"
+LISTING = "listing"  # The name of the lane that lists shards
+GAP = "Gap"  # The code of the error that reports a gap
 
-# How a gap's message ends, for each value of on_gap.
 _GAP_ADVICE = {
     "skip": "Going on without them.",
     "backfill": "Starting a new backfill, to deliver every item as it is now.",
@@ -63,11 +48,7 @@ class Barrier:
 
 
 class Context:
-    """What all the lanes of one run share: the position, the table's description and the barriers.
-
-    Lanes take their steps one at a time on the run's thread, so no lock is needed. Other lanes can
-    run at any ``yield``, though, and may change this state.
-    """
+    """Lanes take their steps one at a time, but others may change this state at any ``yield``."""
 
     # The listing lane sets these two before any other lane uses them.
     position: TablePosition
@@ -94,12 +75,12 @@ class Context:
         # How many listings have been made, and how many times the wait between them has doubled.
         self.listings = self.listing_backoff = 0
         self._awaiting_listing: set[str] = set()
+        # This is remembered so that it can be removed if a gap abandons the backfill.
         self._backfill_barrier: Barrier | None = None
 
     # Listings.
 
     def list_soon(self) -> None:
-        """Resets the wait between listings to its shortest."""
         self.listing_backoff = 0
 
     def next_listing(self, lane: str) -> Plan[None]:
@@ -128,8 +109,7 @@ class Context:
         """Returns a new barrier at the server's ``time``, and wakes the shards' lanes to pass it.
 
         Call ``allow_for_delay`` first, or an empty page could count while a write is still on its
-        way to the stream. Then wait until ``is_passed``, and remove the barrier from ``barriers``,
-        so that the shards stop checking it.
+        way to the stream. Remove the barrier from ``barriers`` once it ``is_passed``.
         """
         lineage = self.position.lineage
         self.barriers_raised += 1
@@ -139,53 +119,33 @@ class Context:
         return barrier
 
     def is_passed(self, barrier: Barrier) -> bool:
-        """Returns whether every shard has passed the barrier.
-
-        This is False while the listings are known to lack a shard, such as a closed shard's child,
-        because that shard could hold earlier writes.
-        """
+        """Returns False too while a shard is known to be missing, since it could hold writes."""
         return not (barrier.pending or self.position.lineage.is_incomplete())
 
     def await_barrier(self, time: float) -> Plan[None]:
-        """Raises a barrier for the backfill, and waits until it is passed.
-
-        The barrier is remembered so that it can be removed if a gap abandons this backfill.
-        """
+        """Raises a barrier for the backfill, and waits until it is passed."""
         barrier = self._backfill_barrier = yield from self.raise_barrier(time)
         while not self.is_passed(barrier):
             yield Wait()
         self.barriers.remove(barrier)
 
-    # Gaps. Each is reported before the position moves past it, so a run that stops finds it again.
+    # Gaps.
 
     def gap(self, what: str, date: float) -> Plan[None]:
-        """Reports a gap, and does as ``on_gap`` says. ``date`` is the server's time.
-
-        If this returns, the run is going on, and the caller must move the position past the gap.
-        """
+        """Does as ``on_gap`` says. If this returns, the caller must move the position on."""
         yield from self.report_gap(what)
         yield from self.backfill_after_gap(date)
 
     def report_gap(self, what: str) -> Plan[None]:
-        """Reports a gap. With ``on_gap="stop"`` this ends the run, and never returns.
-
-        ``what`` completes the sentence "Writes to TABLE ...".
-        """
-        what = f"Writes to {self.table_name} {what}"
-        if self.on_gap != "stop":
-            yield Notice(SourceError(f"{what}. {_GAP_ADVICE[self.on_gap]}", code=GAP))
-            return
-        self.is_dead_end = True
-        error = SourceError(f"{what}. {_GAP_ADVICE['stop']}", code=GAP, permanent=True)
-        yield End(StopReason.SOURCE_ERROR, error)
+        """Reports "Writes to TABLE ``what``". With ``on_gap="stop"``, this never returns."""
+        message = f"Writes to {self.table_name} {what}. {_GAP_ADVICE[self.on_gap]}"
+        if self.on_gap == "stop":
+            self.is_dead_end = True
+            yield End(StopReason.SOURCE_ERROR, SourceError(message, code=GAP, permanent=True))
+        else:
+            yield Notice(SourceError(message, code=GAP))
 
     def backfill_after_gap(self, date: float) -> Plan[None]:
-        """Begins a new backfill if ``on_gap`` is ``"backfill"``, and otherwise does nothing.
-
-        The backfill gets a new *generation*, a number that its events and later ones carry. A copy
-        of the table stores that number in each row, and afterwards deletes the rows with a lower
-        one.
-        """
         if self.on_gap != "backfill":
             return
         # Wait until every event that has been read is finished. Otherwise, after a crash, such an
@@ -196,16 +156,11 @@ class Context:
         self.barriers -= {self._backfill_barrier}
         self.on_new_backfill()
         self.list_soon()  # The next listing starts the scan.
-        # An empty page makes the engine save the position.
         yield Page(())
         yield Rouse([LISTING])
 
     def retention_gap(self, through: float, date: float) -> Plan[None]:
-        """Reports that the position is older than the stream's 24 hours, and moves it forward.
-
-        ``through`` is the time up to which the stream has been read, and ``date`` is the server's
-        time now. One report covers every shard that is so far behind.
-        """
+        """Reports one gap for all the shards that are over 24 hours behind, and moves them on."""
         yield from self.gap(
             f"from {iso_time(through)} to {iso_time(date - RETENTION)} may be gone unread, since "
             "its stream keeps only 24 hours",

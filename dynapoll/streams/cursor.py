@@ -1,28 +1,12 @@
-"""Decides what to read next from a table and its stream.
-
-A stream is divided into *shards*, which DynamoDB closes and replaces every few hours. A *listing*
-is one reading of the list of shards. The cursor divides its work into *lanes*, which the engine
-runs side by side:
+"""Decides what to read next from a table and its stream. The work is divided into these lanes:
 
 - The listing lane describes the table, fixes the starting position, and then lists the shards again
   and again. It starts the other lanes, and notices if the stream is turned off or replaced.
 - Each shard that may be read has a lane, named by the shard's id (``shards.py``).
-- A *backfill*, which is a scan that delivers the items already stored, has three (``backfill.py``).
+- A backfill has three (``backfill.py``).
 - The finishing lane waits for ``finish()``, and ends the run once all earlier writes are read.
 
-A *gap* is the report that writes may have left the stream before they were read. The ``on_gap``
-setting says what follows it: ``"stop"`` ends the run, ``"skip"`` reads on, and ``"backfill"`` reads
-on and begins a new backfill. A *barrier* makes a lane wait until every shard has been read up to
-some moment (``context.py``). The *lineage* records which shards may be read, and how far each has
-been read (``lineage.py``).
-
-Each lane is a generator, so the cursor does no I/O, starts no thread and reads no clock. A lane
-that yields a request (``requests.py``) is sent the reply. A lane can also yield a step for the
-engine (``run/source.py``). ``Wait`` pauses the lane, ``Rouse`` wakes others, and ``Retire`` ends
-the lane. An empty ``Page`` saves the position, ``Fail`` reports an error and backs off, and
-``End`` ends the run once the events already read are finished. A lane never resumes after an
-``End`` that has an error. An ``End`` without one is cancelled if ``finish()`` is called again
-during that wait, and its lane then resumes.
+A lane never resumes after an ``End`` that has an error.
 """
 
 from collections.abc import Iterable
@@ -69,11 +53,10 @@ _SAVE_EVERY = 1800
 
 
 class TableCursor:
-    """Holds the lanes of one run of a table, and gives the engine each lane's next step.
+    """Holds the lanes of one run of a table. A lane is cancelled by removing it from ``lanes``.
 
     ``at`` is a saved position to resume from. Without one, ``position`` is ``None`` until the table
-    has been described and ``start`` has been turned into a position. ``lanes`` always holds the
-    listing lane and the finishing lane. Any other lane is cancelled by removing it from ``lanes``.
+    has been described and ``start`` has been turned into a position.
     """
 
     def __init__(self, context: Context, start: Start, at: TablePosition | None) -> None:
@@ -92,16 +75,11 @@ class TableCursor:
         self._listings_begun = self._listings_needed = 0
 
     def next_step(self, lane: str, now: float) -> Any:
-        """Returns the lane's next request or step, which is ``Retire`` if it has been cancelled."""
         self.context.now = now
         return self.lanes[lane].next_step() if lane in self.lanes else Retire()
 
     def finish(self, reason: StopReason) -> None:
-        """Asks for the run to end once every write made so far, and any backfill, is delivered.
-
-        A second call extends the wait to the writes made before that call. The first reason is
-        kept.
-        """
+        """Asks for the run to end once every write so far, and any backfill, is delivered."""
         self._finish_reason = self._finish_reason or reason
         self._finishes += 1
 
@@ -111,7 +89,7 @@ class TableCursor:
         """Waits for ``finish()``, and ends the run when every shard is read up to the call.
 
         Each further call starts the wait afresh. That holds even after ``End`` has been yielded: if
-        the engine is still waiting for unfinished events, it cancels the ``End`` and resumes here.
+        the run is still waiting for unfinished events, it cancels the ``End`` and resumes here.
         """
         context = self.context
         while self._finish_reason is None or not context.listings:
@@ -134,7 +112,6 @@ class TableCursor:
     # The listing lane.
 
     def _watch_shards(self) -> Plan[None]:
-        """Fixes the position, and then lists the shards for as long as the run lasts."""
         context = self.context
         position = yield from self._begin()
         saved_at = position.lineage.listed_at
@@ -160,13 +137,10 @@ class TableCursor:
                 yield Wait(listed + wait)
 
     def _begin(self) -> Plan[TablePosition]:
-        """Describes the table, and returns the position to read from: the saved one, or a new one.
-
-        If the table has no stream, or the stream can't give the requested start, this reports the
-        error and tries again.
-        """
+        """Describes the table, and returns the position to read from: a saved or a new one."""
+        context = self.context
         table: TableInfo = yield DescribeTable()
-        if self.position is not None and is_of_another_table(self.position.stream, table):
+        if self.position is not None and table.is_foreign(self.position.stream):
             foreign = CheckpointError(
                 f"The checkpoint is of another stream, {quoted(self.position.stream)}: check the "
                 "region and account. It is left as it is: use another one, or delete it to start "
@@ -175,24 +149,26 @@ class TableCursor:
             yield End(StopReason.SOURCE_ERROR, foreign)
         yield from self._check_images(table)
         if self.position is not None:
-            self._resume_backfill(self.position, table.date)
+            self.position.resume_backfill(table.date, context.has_on_backfilled, context.warn)
         while self.position is None:
             try:
-                position = self.start.position(self._with_stream(table))
+                if table.stream is None:
+                    raise self._no_stream()
+                position = self.start.position(table)
             except SourceError as error:
-                self.context.is_dead_end = error.code != NO_STREAM
+                context.is_dead_end = error.code != NO_STREAM
                 yield Fail(error)
                 table = yield DescribeTable()
                 yield from self._check_images(table)
                 continue
-            called_at, added = table.date - table.elapsed, table.stream_added or 0
+            called_at, added = table.called_at, table.stream_added or 0
             if has_gap := self.start == Start() and added > called_at + CLOCK_SLACK:
-                yield from self.context.report_gap(
+                yield from context.report_gap(
                     f"from {iso_time(called_at)} to {iso_time(added)} may be missing, since its "
                     "stream was turned on only then"
                 )
-            if self.start.backfill or (has_gap and self.context.on_gap == "backfill"):
-                position.begin_backfill(table.date, self.context.has_on_backfilled)
+            if self.start.backfill or (has_gap and context.on_gap == "backfill"):
+                position.begin_backfill(table.date, context.has_on_backfilled)
             self.position = position
         yield from self._adopt(self.position, table)
         return self.position
@@ -213,28 +189,6 @@ class TableCursor:
         )
         yield End(StopReason.SOURCE_ERROR, SourceError(message, code=NO_NEW_IMAGES, permanent=True))
 
-    def _resume_backfill(self, position: TablePosition, date: float) -> None:
-        """Adapts an unfinished backfill to whether this run has an ``on_backfilled`` callback.
-
-        The callback promises that every item was handled, which holds only if every run of the
-        backfill had the callback and the settings that it requires: no filters, and no skipping
-        (``check_on_backfilled`` in ``source.py``). So a run without the callback cancels the call,
-        and a run with it restarts a backfill that went on without it.
-        """
-        has_on_backfilled, owes = self.context.has_on_backfilled, position.owes_on_backfilled
-        if position.backfill is None:
-            return
-        if owes and not has_on_backfilled:
-            position.owes_on_backfilled = None
-            self.context.warn("This run has no on_backfilled, so this backfill won't end with one.")
-        elif owes is None and has_on_backfilled and position.generation:
-            position.begin_backfill(date, True)
-        elif owes is None and has_on_backfilled:
-            # The generation, the backfill's number that a copy stores in each row, is 0 here. The
-            # callback deletes the rows with a lower number, and there can be none. So the call is
-            # harmless, and the backfill needn't restart.
-            position.owes_on_backfilled = True
-
     def _adopt(self, position: TablePosition, table: TableInfo) -> Plan[None]:
         """Shares the position and the table's description with the other lanes, and saves."""
         if table.stream == position.stream:
@@ -247,16 +201,12 @@ class TableCursor:
         self.context.position, self.context.table = position, table
         yield Page(())
 
-    def _with_stream(self, table: TableInfo) -> TableInfo:
-        """Returns ``table``, or raises ``SourceError`` if the table has no stream."""
-        if table.stream is None:
-            raise SourceError(
-                f"The table {self.context.table_name} has no stream. Turn one on with "
-                "'dynapoll init --stream', or create_table(stream=True).",
-                code=NO_STREAM,
-                permanent=True,
-            )
-        return table
+    def _no_stream(self) -> SourceError:
+        message = (
+            f"The table {self.context.table_name} has no stream. Turn one on with "
+            "'dynapoll init --stream', or create_table(stream=True)."
+        )
+        return SourceError(message, code=NO_STREAM, permanent=True)
 
     def _list(self) -> Plan[Listing | None]:
         """Returns all the pages of a listing as one, or ``None`` if our stream can't be found."""
@@ -280,7 +230,6 @@ class TableCursor:
         return attrs.evolve(page, shards=shards)
 
     def _take_listing(self, listing: Listing) -> Plan[None]:
-        """Updates the known shards from a listing, and starts the lanes that can then run."""
         context = self.context
         position, lineage = context.position, context.position.lineage
         if listing.date - lineage.listed_at > RETENTION:
@@ -298,12 +247,9 @@ class TableCursor:
         yield Rouse([*self._update_shards(known), *sorted(lanes), FINISH])
 
     def _move_to_next_stream(self) -> Plan[None]:
-        """Reports a gap, and moves to the table's new stream, waiting for one if there is none.
+        """Moves to the table's new stream, waiting for one if there is none.
 
-        This is called when our stream can't be found, or was turned off and has been read to its
-        end. Writes made between the two streams have no records, which is why there is always a
-        gap. With ``on_gap="stop"`` the run ends at that report, and doesn't move. With
-        ``"backfill"``, a new backfill begins along with the new stream.
+        Writes made between the two streams have no records, so there is always a gap.
         """
         context, position = self.context, self.context.position
         table: TableInfo = yield DescribeTable()
@@ -319,14 +265,9 @@ class TableCursor:
             f"after {iso_time(position.lineage.read_through())} may be missing, since its stream "
             f"was {'replaced' if table.stream else 'turned off'}"
         )
-        while True:
-            try:
-                stream = self._with_stream(table).stream
-                break
-            except SourceError as error:
-                yield Fail(error)
+        while (stream := table.stream) is None:
+            yield Fail(self._no_stream())
             table = yield DescribeTable()
-        assert stream is not None
         yield from self._check_images(table)
         yield from context.backfill_after_gap(table.date)
         position.stream, position.lineage = stream, Lineage(table.date - SAFE_RETENTION)
@@ -348,10 +289,9 @@ class TableCursor:
     def _update_shards(self, known: set[str]) -> list[str]:
         """Gives a lane to each readable shard, cancels other shards' lanes, and returns new names.
 
-        It also updates which shards each barrier waits for. ``known`` is ``lineage.to_read`` as it
-        was before the caller changed the lineage. A shard that isn't in ``known`` is new and has
-        passed no barrier yet, so it is added to them all. So is a shard that has closed, because a
-        closed shard must be read to its end.
+        ``known`` is ``lineage.to_read`` from before the lineage changed. Every barrier must now
+        wait for a shard that isn't in it, and for one that has closed, which must be read to its
+        end.
         """
         context, lineage = self.context, self.context.position.lineage
         for barrier in context.barriers:
@@ -380,37 +320,25 @@ class TableCursor:
         ]
 
     def _read_shard(self, name: str) -> Plan[None]:
-        """Reads one shard to its end, and then starts its children's lanes."""
         context, lineage = self.context, self.context.position.lineage
         yield from ShardReader(context, name).read_to_end()
         # The reader returns early if a parent that was skipped must be read first after all.
-        if not lineage.shards[name].done:
+        if name in lineage.to_read:
             yield Rouse(self._update_shards(lineage.to_read))
             return
         for barrier in context.barriers:
             barrier.pending.discard(name)
         context.list_soon()
         yield Page(())
-        yield Rouse(self._add_shards(lineage.children(name)))
+        yield Rouse(self._add_shards(lineage.children.get(name, ())))
 
     def _drop_scan(self) -> None:
         for name in (SCAN, JOIN, ITEMS):
             self.lanes.pop(name, None)
 
     def _backfill(self, scanner: Scanner) -> Plan[None]:
-        """Delivers the backfill, saves that it is over, and starts the shards that waited."""
         position = self.context.position
         yield from scanner.deliver()
         position.backfill = None
         yield Page(())
         yield Rouse(self._add_shards(position.lineage.shards))
-
-
-def is_of_another_table(saved: str, table: TableInfo) -> bool:
-    """Returns whether the stream ARN ``saved`` belongs to a table other than this one.
-
-    An ARN of an unknown shape proves nothing, so it gives False.
-    """
-    its_table, separator, _ = saved.rpartition("/stream/")
-    ours = {table.arn, (table.stream or "").rpartition("/stream/")[0]}
-    return bool(separator) and its_table not in ours

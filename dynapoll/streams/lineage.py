@@ -1,23 +1,15 @@
 """Tracks a stream's shards: which of them may be read, and how far each has been read.
 
-A stream is divided into *shards*. DynamoDB closes each shard every few hours and opens one or more
-*children* in its place, so an item's writes continue from a parent into a child. A *listing* is one
-reading of the list of shards, and it can be out of date or leave shards out. These always hold:
+A listing can be out of date or leave shards out. Even so, these always hold:
 
-- A shard is read only once its parent is done, so an item's writes stay in order. The exception is
-  a parent that is skipped because it closed before the run's start.
+- A shard is read only once its parent is done or skipped, so an item's writes stay in order.
 - A shard is never treated as gone because a single listing left it out.
 - Once a shard has begun, its ancestors count as done, even if they are forgotten and then listed
   again. That doesn't apply if the shard's parent was unknown when it began. An unread ancestor that
   turns up afterwards is marked ``found_late``.
-
-An event is *finished* once it has been handled, or has failed and been skipped or set aside.
-Several workers can finish events out of order, so a shard's saved position is just before its first
-unfinished event. A *gap* is the report that writes may have left the stream before they were read.
-
-Times are seconds since 1970 on DynamoDB's clock. Nothing here does I/O.
 """
 
+import enum
 import re
 from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
@@ -33,6 +25,34 @@ RETENTION = 24 * 3600
 CONFIRM_TIMES, CONFIRM_SECONDS = 3, 60
 
 
+class State(enum.Enum):
+    """Where a shard is in being read. Only ``Lineage`` changes that, and only in these ways:
+
+    From      To        When
+    (new)     UNREAD    A listing shows the shard, or names it as a parent.
+    (new)     ENDED     A listing shows a forgotten shard, one of whose descendants has begun.
+    UNREAD    SKIPPED   It is presumed to have closed before the run's start.
+    SKIPPED   UNREAD    A child's first record casts doubt on that, or a checkpoint is loaded.
+    SKIPPED   ENDED     A descendant begins, with only skipped shards between the two.
+    UNREAD    BEGUN     It gives records, or is found to be empty.
+    BEGUN     ENDED     It has been read to its end, or can no longer be found.
+    UNREAD    GIVEN_UP  It can't be found.
+    GIVEN_UP  UNREAD    Listings had left it out, and now one shows it.
+    """
+
+    UNREAD = enum.auto()
+    SKIPPED = enum.auto()
+    BEGUN = enum.auto()
+    ENDED = enum.auto()
+    GIVEN_UP = enum.auto()
+
+
+_TO_READ = State.UNREAD, State.BEGUN
+_UNTOUCHED = State.UNREAD, State.SKIPPED
+_HAS_BEGUN = State.BEGUN, State.ENDED
+_DONE = State.ENDED, State.GIVEN_UP
+
+
 @attrs.define
 class Shard:
     """What is known of one shard, and how far it has been read.
@@ -46,11 +66,7 @@ class Shard:
     through: float
     # The sequence number of the last record that was read.
     after: str | None = None
-    # True once the shard has given records, or has been found to be empty.
-    begun: bool = False
-    # True once nothing more will be read from the shard. One that is done without having begun was
-    # given up, because it couldn't be found.
-    done: bool = False
+    state: State = State.UNREAD
     has_children: bool = False
     # True if the shard is known only as another shard's parent, so that its own parent is unknown.
     unlisted: bool = False
@@ -70,20 +86,14 @@ class Shard:
     # How many listings in a row have left the shard out, and for how many seconds.
     misses: int = 0
     missed_for: float = 0
-    # True if the shard is presumed to have closed before the start. See ``skip_old_ancestors``.
-    skipped: bool = False
-    # True if the shard was found only after one of its descendants had begun. Its records can no
-    # longer be delivered in order.
+    # True if it was found after a descendant had begun, so its records would be out of order.
     found_late: bool = False
     # True if a gap has been reported that covers any records which have expired from this shard.
     gap_reported: bool = False
 
     @property
     def is_growing(self) -> bool:
-        """True if new writes can still go to this shard.
-
-        Having children rules that out, because a listing can show a parent as open beside them.
-        """
+        """Whether it can take new writes. One with children can't, even if listed as open."""
         return not (self.closed or self.has_children)
 
     @property
@@ -93,14 +103,12 @@ class Shard:
 
     @property
     def read_through(self) -> float:
-        """The time before which every record has been read, counting what empty reads showed."""
         return max(self.through, self.quiet_through)
 
     @property
     def handled_through(self) -> float:
         """The time before which all of this shard's events are finished."""
-        # Any thread may ask. A loop takes the first entry safely even while the run's thread is
-        # changing the dict.
+        # Any thread may ask. A loop takes the first entry safely even while the dict is changing.
         for (_, time), (_, through) in self.unfinished.items():
             return max(time, through)
         return self.read_through
@@ -117,16 +125,15 @@ class Shard:
 
     @property
     def is_long_missing(self) -> bool:
-        """True if listings have left the shard out for long enough to be believed."""
         return self.misses >= CONFIRM_TIMES and self.missed_for >= CONFIRM_SECONDS
 
 
 class Lineage:
     """The known shards of one stream, by id, and the family tree that they form.
 
-    Only one thread at a time may change a lineage. Every change to a saved field adds the shard's
-    id to ``unsaved``, so that a save needs to look at no other shard. A stream can have thousands
-    of shards, so only a listing or a gap may visit them all. Reading one page of records must not.
+    Every change to a saved field adds the shard's id to ``unsaved``, so that a save needs to look
+    at no other shard. A stream can have thousands of shards, so only a listing or a gap may visit
+    them all. Reading one page of records must not.
     """
 
     def __init__(self, listed_at: float, shards: dict[str, Shard] | None = None) -> None:
@@ -134,31 +141,21 @@ class Lineage:
         # hold only writes from after this time.
         self.listed_at = listed_at
         self.shards = shards or {}
-        # The names of the shards that have changed, or been forgotten, since the last save.
+        # The shards that have changed, or been forgotten, since the last save.
         self.unsaved: set[str] = set()
         self._index()
 
     def is_readable(self, name: str) -> bool:
-        """Returns whether the shard still needs reading, and has no parent to wait for."""
-        if (shard := self.shards.get(name)) is None or shard.done or shard.skipped:
+        if (shard := self.shards.get(name)) is None or shard.state not in _TO_READ:
             return False
         parent = self.shards.get(shard.parent or "")
-        return parent is None or parent.done or parent.skipped or shard.begun
+        return parent is None or parent.state not in _TO_READ or shard.state is State.BEGUN
 
     def readable(self) -> list[str]:
-        """Returns the ids of all the shards that may be read now."""
         return list(filter(self.is_readable, self.shards))
 
-    def children(self, name: str) -> Sequence[str]:
-        """Returns the ids of the shard's known children."""
-        return self._children.get(name, ())
-
     def is_incomplete(self) -> bool:
-        """Returns whether shards must exist that no listing has shown yet.
-
-        Children can be listed late, so some are missing if a closed shard has none, or if no shard
-        is left to read.
-        """
+        """Returns whether some shard must be missing, as happens when a child is listed late."""
         return not self.to_read or bool(self.childless)
 
     def read_through(self) -> float:
@@ -179,12 +176,7 @@ class Lineage:
     # Changes that come from a listing.
 
     def take_listing(self, listed: Sequence[ListedShard], date: float) -> None:
-        """Updates the shards from a listing that was made at ``date``.
-
-        This adds new shards, and a placeholder for any parent that is named but not listed. It
-        counts a miss against each known shard that was left out, and forgets old shards that are
-        done.
-        """
+        """Adds new shards and any unlisted parents, and counts a miss for each shard left out."""
         implied_done = self._implied_done(listed)
         known = self.shards.copy()
         for earlier in known.values():
@@ -194,10 +186,11 @@ class Lineage:
             if (shard := self.shards.get(entry.id)) is None:
                 parent = known.get(entry.parent or "")
                 shard = Shard(entry.parent, parent.read_through if parent else self.listed_at)
-                shard.begun = shard.done = shard.has_children = entry.id in implied_done
+                if entry.id in implied_done:
+                    shard.state, shard.has_children = State.ENDED, True
                 self.shards[entry.id] = shard
-            elif shard.unlisted and not shard.begun:
-                shard.done = False  # If it was given up, that was a mistake.
+            elif shard.unlisted and shard.state is State.GIVEN_UP:
+                shard.state = State.UNREAD
             shard.parent, shard.closed = entry.parent, shard.closed or entry.closed
             shard.unlisted, shard.misses, shard.missed_for = False, 0, 0
         for entry in listed:
@@ -207,8 +200,7 @@ class Lineage:
         self.listed_at = date
         self.unsaved.update(self.shards)
         self._forget()
-        for name in self._ancestors(name for name, shard in self.shards.items() if shard.begun):
-            self.shards[name].found_late = not self.shards[name].done
+        self._mark_found_late()
         self._index()
 
     def skip_old_ancestors(self, since: float) -> None:
@@ -216,17 +208,15 @@ class Lineage:
 
         That saves reading a day of records only to drop them. Listings don't say when a shard
         closed, but an older shard can hold a write from after ``since`` only if its children have
-        both opened and closed since then. A shard's id usually contains the time at which it
-        opened, so a shard isn't skipped if a child's id shows ``since`` or later. As a second
-        check, ``unskip_parent`` undoes the skip if the child's first record is from ``since`` or
-        later.
+        both opened and closed since then. So a shard isn't skipped if a child's id shows that it
+        opened at ``since`` or later. Not every id has a time, so ``unskip_parent`` is a second
+        check.
         """
-        for name, children in self._children.items():
-            if name in self.shards:
-                self.shards[name].skipped = all(
-                    self.shards[child].has_children and _opened_at(child) < since
-                    for child in children
-                )
+        for name, children in self.children.items():
+            if name in self.shards and all(
+                self.shards[child].has_children and _opened_at(child) < since for child in children
+            ):
+                self.shards[name].state = State.SKIPPED
         self._index()
 
     # Changes that come from reading a shard.
@@ -234,25 +224,22 @@ class Lineage:
     def unskip_parent(self, name: str) -> bool:
         """Undoes any skip of this shard's parent. Returns True if the parent must now be read."""
         parent = self.shards.get(self.shards[name].parent or "")
-        if parent is None or not parent.skipped:
+        if parent is None or parent.state is not State.SKIPPED:
             return False
-        parent.skipped = False
+        parent.state = State.UNREAD
         self._index()
         return True
 
     def begin(self, name: str) -> None:
-        """Marks the shard as begun. Its skipped ancestors become done, and will never be read."""
         shard = self.shards[name]
-        shard.begun = True
+        shard.state = State.BEGUN
         self.unsaved.add(name)
-        while (parent := self.shards.get(shard.parent or "")) is not None and parent.skipped:
-            parent.begun = parent.done = True
-            parent.skipped = parent.unlisted = False
+        while (parent := self.shards.get(shard.parent or "")) and parent.state is State.SKIPPED:
+            parent.state, parent.unlisted = State.ENDED, False
             self.unsaved.add(shard.parent or "")
             shard = parent
 
     def advance(self, name: str, after: str | None, through: float) -> None:
-        """Records that the shard is read to the sequence number ``after`` and time ``through``."""
         shard = self.shards[name]
         shard.after, shard.through = after, max(through, shard.through)
         if shard.to_redeliver and after is not None:
@@ -264,8 +251,7 @@ class Lineage:
     def track(self, name: str, refs: Sequence[RecordRef]) -> None:
         """Notes these records' events as unfinished.
 
-        Call this before ``advance`` passes the records. Otherwise the saved position would be past
-        their events, and a restart would lose those that hadn't finished.
+        Call this before ``advance`` passes the records, or a restart could lose their events.
         """
         shard = self.shards[name]
         through, earlier = shard.through, refs
@@ -275,10 +261,7 @@ class Lineage:
         shard.unfinished.update(zip(refs, [(shard.after, through), *earlier], strict=False))
 
     def acknowledger(self, name: str, tell: Callable[[float], None]) -> Callable[[RecordRef], None]:
-        """Returns the function to call with a record of this shard when its event is finished.
-
-        That function also passes the record's time to ``tell``.
-        """
+        """Returns the function that finishes a record's event, and gives its time to ``tell``."""
         shard = self.shards[name]
         finish = shard.unfinished.pop
 
@@ -299,30 +282,26 @@ class Lineage:
             shard.unfinished.clear()
 
     def end(self, name: str) -> None:
-        """Marks the shard as done, which lets its children be read.
-
-        Call it only when all the shard's events are finished, or a child's events could come first.
-        """
-        ended = self.shards[name]
-        # Move the children's times first. Otherwise another thread could see their old times once
-        # the parent is done, and report that the run is far behind.
-        for child in self.children(name):
-            self.advance(child, self.shards[child].after, ended.read_through)
-        ended.done, ended.finished_to, ended.to_redeliver = True, 0, {}
-        self.to_read.discard(name)
-        self.unsaved.add(name)
-        if not ended.has_children:
-            self.childless.add(name)
+        self.begin(name)
+        self._mark_done(name, State.ENDED)
 
     def give_up(self, name: str) -> None:
-        """Ends a shard that can't be found.
-
-        If listings had left the shard out and it never began, a listing that has it will revive it.
-        """
         shard = self.shards[name]
         shard.unlisted, shard.has_children = shard.misses > 0, True
         self.childless.discard(name)
-        self.end(name)
+        self._mark_done(name, State.ENDED if shard.state is State.BEGUN else State.GIVEN_UP)
+
+    def _mark_done(self, name: str, state: State) -> None:
+        shard = self.shards[name]
+        # Move the children's times first. Otherwise another thread could see their old times once
+        # the parent is done, and report that the run is far behind.
+        for child in self.children.get(name, ()):
+            self.advance(child, self.shards[child].after, shard.read_through)
+        shard.state, shard.finished_to, shard.to_redeliver = state, 0, {}
+        self.to_read.discard(name)
+        self.unsaved.add(name)
+        if not shard.has_children:
+            self.childless.add(name)
 
     def may_have_been_trimmed(self, name: str, start: float) -> bool:
         """Returns whether the shard could simply have expired, with no write after ``start``.
@@ -332,7 +311,7 @@ class Lineage:
         """
         shard = self.shards[name]
         parent = self.shards.get(shard.parent or "")
-        is_later = any(s is not None and s.begun and s.through > start for s in (shard, parent))
+        is_later = any(s and s.state in _HAS_BEGUN and s.through > start for s in (shard, parent))
         return shard.has_children and not is_later
 
     def note_gap(self, expired_before: float) -> None:
@@ -352,37 +331,36 @@ class Lineage:
                 self.advance(name, shard.after, time)
 
     def _index(self) -> None:
-        """Rebuilds ``_children``, ``to_read`` and ``childless`` from ``shards``."""
-        self._children: dict[str, list[str]] = {}
+        self.children: dict[str, list[str]] = {}
         # The shards that are neither done nor skipped, including those that wait for a parent.
         self.to_read: set[str] = set()
         # The shards that have closed, and whose children no listing has shown yet.
         self.childless: set[str] = set()
         for name, shard in self.shards.items():
             if shard.parent is not None:
-                self._children.setdefault(shard.parent, []).append(name)
-            if not (shard.done or shard.skipped):
+                self.children.setdefault(shard.parent, []).append(name)
+            if shard.state in _TO_READ:
                 self.to_read.add(name)
-            if (shard.done or shard.closed) and not (
+            if (shard.state in _DONE or shard.closed) and not (
                 shard.has_children or shard.gap_reported or shard.is_long_missing
             ):
                 self.childless.add(name)
 
-    def _ancestors(self, names: Iterable[str]) -> set[str]:
-        found: set[str] = set()
-        for name in names:
-            parent = self.shards[name].parent
-            while parent in self.shards and parent not in found:
-                found.add(parent)
-                parent = self.shards[parent].parent
-        return found
+    def _mark_found_late(self) -> None:
+        seen: set[str] = set()
+        for shard in self.shards.values():
+            name = shard.parent if shard.state in _HAS_BEGUN else None
+            while name in self.shards and name not in seen:
+                seen.add(name)
+                ancestor = self.shards[name]
+                ancestor.found_late, name = ancestor.state not in _DONE, ancestor.parent
 
     def _implied_done(self, listed: Iterable[ListedShard]) -> set[str]:
         """Returns the ids of forgotten shards that must be done, because a descendant has begun."""
         parents = {entry.id: entry.parent for entry in listed}
         found: set[str] = set()
         for shard in self.shards.values():
-            name = shard.parent if shard.begun or shard.done else None
+            name = None if shard.state in _UNTOUCHED else shard.parent
             while name is not None and name not in found and name not in self.shards:
                 found.add(name)
                 name = parents.get(name)
@@ -390,20 +368,17 @@ class Lineage:
 
     def _forget(self) -> None:
         """Drops the shards that are done and no longer matter, to keep the checkpoint small."""
-        needed = {s.parent for s in self.shards.values() if not (s.begun or s.done)}
+        needed = {s.parent for s in self.shards.values() if s.state in _UNTOUCHED}
         for name, shard in list(self.shards.items()):
             # A shard is kept for as long as it may have records. Otherwise a listing could bring it
             # back as a new shard, and its records would be delivered twice.
             has_expired = shard.misses > 0 and self.listed_at - shard.through > RETENTION
             is_line_settled = shard.has_children or shard.is_long_missing
-            if shard.done and has_expired and is_line_settled and name not in needed:
+            if shard.state in _DONE and has_expired and is_line_settled and name not in needed:
                 del self.shards[name]
 
 
 def _opened_at(name: str) -> float:
-    """Returns the time at which a shard opened, from its id, or 0 if the id doesn't say.
-
-    AWS's ids contain that time, although no document promises it.
-    """
+    """Returns the time in a shard's id, or 0. AWS's ids have one, though no document says so."""
     match = re.match(r"shardId-(\d{20})-", name)
     return int(match[1]) / 1000 if match else 0

@@ -1,12 +1,7 @@
 """Keeps the requests of one lane within the stream's rate limits.
 
-A stream is divided into *shards*. A *lane* is one sequence of requests, such as the reads of one
-shard or the listings of the shards.
-
 Each lane has its own ``Pacer``, so a throttled shard doesn't slow the others. Light throttling is
-normal, so the pacer slows down quietly, and reports an error only if that doesn't help. It does no
-I/O and never sleeps: it yields each request, and a ``Rest`` step for each pause, to the *engine*,
-which is the part of dynapoll that runs the lanes.
+normal, so the pacer slows down quietly, and reports an error only if that doesn't help.
 """
 
 from collections import deque
@@ -22,17 +17,12 @@ from dynapoll.streams.requests import THROTTLED, ErrorReply, Request
 # throttle, a lane leaves 0.25 s between requests for the next 60 s.
 _SLOW_SPACING, _SLOW_FOR = 0.25, 60.0
 # This many throttles in a row are retried without a report, after 0.25, 0.5 and 1 s. Any more are
-# reported as errors, and the engine's own backoff applies: 1 s, 2 s, 4 s and so on, up to the
-# ``max_backoff`` setting (``backoff`` in ``run/lanes.py``).
+# reported as errors, and the run's own backoff applies.
 _QUIET_THROTTLES = 3
 
 
 class Pacer:
-    """Spaces out the requests of one lane.
-
-    ``most_a_second`` is a limit that applies even without throttling. Waits are measured from when
-    replies arrive, because a request may be queued for a while before it is sent.
-    """
+    """Measures its waits from when replies arrive, because a request may be queued for a while."""
 
     def __init__(self, context: Context, most_a_second: int | None = None) -> None:
         self._context = context
@@ -41,18 +31,11 @@ class Pacer:
         self._not_before = self._slow_until = -inf
 
     def ask(self, request: Request) -> Plan[Any]:
-        """Makes the request as soon as the pace allows, and repeats it while it is throttled.
-
-        Returns the first reply that isn't a throttle, which may be an ``ErrorReply`` of another
-        kind.
-
-        The engine ends a ``Rest`` early if another lane wakes this one, or if the run is asked to
-        finish. So the pacer checks the time after each, and rests again if the request isn't due.
-        """
+        """Makes the request when the pace allows, and repeats it while it is throttled."""
         context, throttles = self._context, 0
         while True:
             due = max(self._not_before, self._recent[0] + 1 if self._recent else -inf)
-            while context.now < due:
+            while context.now < due:  # A rest can end early.
                 yield Rest(due)
             reply = yield request
             self._recent.append(now := context.now)

@@ -1,21 +1,17 @@
 """Records how far a table has been delivered, and works out where a new run starts.
 
 ``TablePosition`` is what a checkpoint saves, and ``Start`` is what the caller asked for, which
-applies only when nothing has been saved. Times are seconds since 1970 on DynamoDB's clock, so a
-wrong clock on this machine doesn't move the start. Nothing here does I/O.
+applies only when nothing has been saved.
 
-A *backfill* is a scan that delivers the items already stored, while the stream is read too. Each
-backfill has a *generation*, a number higher than any before it, which events carry. A copy of the
-table stores that number in each row. When the backfill ends, ``on_backfilled`` tells the copy to
-delete the rows with a lower generation, since their items no longer exist.
-
-A *gap* is the report that writes may have left the stream before they were read. With
-``on_gap="backfill"``, a gap starts a new backfill.
+Each backfill has a *generation*, a number higher than any before it, which events carry. A copy of
+the table stores it in each row. When the backfill ends, ``on_backfilled`` tells the copy to delete
+the rows with a lower generation, since their items no longer exist. This module has all the rules
+for when that call is owed.
 """
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from typing import TypeAlias
 
@@ -41,16 +37,11 @@ CLOCK_SLACK = 5
 
 @attrs.define
 class Backfill:
-    """How far a backfill has been delivered, and which items it must leave out.
+    """How far a backfill has been delivered, and which items it must leave out."""
 
-    Every item up to the key ``after``, in the order of the scan, is finished or was left out. So a
-    restarted scan goes on from there. Workers can finish items out of order, and ``finished`` holds
-    those that are beyond ``after``.
-    """
-
+    # Every item up to this key, in the order of the scan, is finished or was left out.
     after: ItemKey | None = None
-    # The items whose writes have been read from the stream. The scan leaves them out, because the
-    # stream's version is at least as new.
+    # The items whose writes have been read from the stream, which the scan leaves out.
     streamed: set[ItemKey] = attrs.Factory(set)
     # Those of ``streamed`` that were written within seconds of the start. Only these are saved, to
     # keep the checkpoint small. They are the ones that matter after a restart: an item written just
@@ -61,15 +52,11 @@ class Backfill:
     page: deque[ItemKey] = attrs.Factory(deque)
     # The keys beyond ``after`` whose events are finished, in this run or in an earlier one.
     finished: dict[ItemKey, None] = attrs.Factory(dict)
-
     # How many items this run has delivered.
     delivered: int = 0
 
     def start_page(self, events: Sequence[DynamoDbEvent]) -> dict[ItemKey, DynamoDbEvent]:
-        """Makes this the current page, and returns the events to deliver, by their items' keys.
-
-        Items that came from the stream, or that an earlier run finished, are left out.
-        """
+        """Makes this the current page, and returns the events to deliver, by their items' keys."""
         by_key = {(event.workflow_id, event.timestamp): event for event in events}
         self.page = deque(k for k in by_key if k in self.finished or k not in self.streamed)
         wanted = {key: by_key[key] for key in self.page if key not in self.finished}
@@ -77,7 +64,6 @@ class Backfill:
         return wanted
 
     def acknowledge(self, key: ItemKey) -> None:
-        """Records that an item's event is finished, and moves ``after`` as far as it safely can."""
         self.finished[key] = None
         self.delivered += 1
         self._pass_finished()
@@ -89,7 +75,6 @@ class Backfill:
             del finished[self.after]
 
     def leave_out(self, event: DynamoDbEvent, *, is_early: bool) -> None:
-        """Records that this event's item came from the stream, so the scan won't deliver it."""
         if (key := (event.workflow_id, event.timestamp)) not in self.streamed:
             self.streamed.add(key)
             if is_early:
@@ -98,24 +83,17 @@ class Backfill:
 
 @attrs.define
 class TablePosition:
-    """How far a table has been delivered. This is everything that must outlive a run.
+    """Everything that must outlive a run. Any thread may call ``progress``."""
 
-    Only one thread at a time may change a position, but any thread may call ``progress``.
-    """
-
-    # The ARN of the stream that is being read.
-    stream: str
+    stream: str  # Its ARN
     # Records stamped before this time give no events. None means from the oldest record.
     since: float | None
-    # The stream's shards, and how far each has been read.
     lineage: Lineage
     # None unless a backfill is under way.
     backfill: Backfill | None = None
-    # A recent result of ``progress``. It is saved so that other processes can see how far behind
-    # this consumer is.
+    # A recent result of ``progress``, saved so that other processes can see how far behind it is.
     handled_through: float | None = None
-    # The generation of the latest backfill. It is 0 if there was none, or if release 0.2.0 began
-    # it.
+    # The latest backfill's generation. It is 0 if there was none, or if release 0.2.0 began it.
     generation: int = 0
     # Whether on_backfilled is still to be called for the latest backfill. False means that the call
     # was cancelled because a parked event was dropped. None means that the call has been made, or
@@ -123,23 +101,38 @@ class TablePosition:
     owes_on_backfilled: bool | None = None
 
     def begin_backfill(self, date: float, has_on_backfilled: bool) -> None:
-        """Starts a new backfill, and forgets any earlier one. ``date`` is the server's time.
-
-        The generation is ``date`` in whole seconds, or one more than the last if that is higher.
-        """
+        """Starts a new backfill at the server's time ``date``, and forgets any earlier one."""
         self.backfill = Backfill()
         self.generation = max(math.floor(date), self.generation + 1)
         self.owes_on_backfilled = has_on_backfilled or None
 
+    def resume_backfill(
+        self, date: float, has_on_backfilled: bool, warn: Callable[[str], None]
+    ) -> None:
+        """Adapts any unfinished backfill to whether this run has an ``on_backfilled``.
+
+        The call promises that every item was handled, which holds only if every run of the backfill
+        had the callback, and so had no filter and skipped nothing. So a run without it cancels the
+        call, and a run with it restarts a backfill that went on without it.
+        """
+        if self.backfill is None:
+            return
+        if self.owes_on_backfilled and not has_on_backfilled:
+            self.owes_on_backfilled = None
+            warn("This run has no on_backfilled, so this backfill won't end with one.")
+        elif self.owes_on_backfilled is None and has_on_backfilled:
+            self.owes_on_backfilled = True
+            # No row has a generation below 0, so there the call is harmless without a restart.
+            if self.generation:
+                self.begin_backfill(date, True)
+
     def assign_generation(
         self, events: Sequence[DynamoDbEvent], refs: Sequence[RecordRef]
     ) -> Sequence[DynamoDbEvent]:
-        """Returns a shard's events with the right generation, and leaves their items out of the
-        scan.
+        """Returns a shard's events with the right generation, and has the scan omit their items.
 
-        ``refs`` has the sequence number and the time of each event's record. The events were made
-        with the generation at the time of their request, and a gap may have started a new backfill
-        since.
+        They were made with the generation at the time of their request, and a gap may have started
+        a new backfill since.
         """
         if (backfill := self.backfill) is None:
             return events
@@ -160,8 +153,7 @@ class TablePosition:
     def progress(self) -> float:
         """Returns the server's time before which every write has been handled or parked.
 
-        A *parked* event is one that failed, and was set aside in the checkpoint. During a backfill,
-        this time doesn't pass the backfill's start, since stored items are still to come.
+        It doesn't pass the start of a running backfill, since stored items are still to come.
         """
         through = self.lineage.handled_through()
         if self.backfill is None:
@@ -181,7 +173,6 @@ class Start:
 
     @classmethod
     def of(cls, since: object, backfill: object) -> "Start":
-        """Parses ``since`` and ``backfill``. Raises ``InputError`` if they are wrong."""
         if not isinstance(backfill, bool):
             raise InputError(f"backfill must be True or False, not {quoted(backfill)}.")
         if since is None:
@@ -197,21 +188,19 @@ class Start:
         return cls(None if when.time is None else when.time / 1e6, when.age, when.oldest)
 
     def position(self, table: TableInfo) -> TablePosition:
-        """Returns the position at which a new run begins.
+        """Returns the position at which a new run begins, or raises ``SourceError``.
 
-        "Now" is the moment of the call that started the run, however long the first request took.
-        An age counts back from that moment. The default start is ``CLOCK_SLACK`` before it, rounded
-        down to the second, so the writes of the 5 to 6 seconds before the call are delivered too.
-        Raises ``SourceError`` if the start is in the future, or further back than the stream goes.
+        "Now" and an age count from the call that started the run. The default start is
+        ``CLOCK_SLACK`` before that, rounded down, which takes in the 5 to 6 seconds before the
+        call.
         """
         assert table.stream is not None
         if self.oldest:
             return TablePosition(table.stream, None, Lineage(table.date - SAFE_RETENTION))
-        called_at = table.date - table.elapsed
         if self.time is None and self.age is None:
-            since = called_at - CLOCK_SLACK
+            since = table.called_at - CLOCK_SLACK
         else:
-            since = called_at - (self.age or 0) if self.time is None else self.time
+            since = table.called_at - (self.age or 0) if self.time is None else self.time
             _check_in_stream(since, table)
         since = math.floor(since)
         return TablePosition(
@@ -220,19 +209,21 @@ class Start:
 
 
 def iso_time(time: float) -> str:
-    """Formats seconds since 1970 as an ISO 8601 time, for a message."""
     return format_time(round(time * 1e6), "seconds")
 
 
+def reach(table: TableInfo) -> float:
+    """Returns the time from which the table's stream has every write."""
+    return max(table.date - RETENTION, table.stream_added or 0)
+
+
 def _check_in_stream(since: float, table: TableInfo) -> None:
-    """Raises ``SourceError`` unless the stream has every write from ``since`` on."""
-    oldest = max(table.date - RETENTION, table.stream_added or 0)
     if since > table.date + CLOCK_SLACK:
         problem = (
             f"in the future: it is {iso_time(table.date)} at DynamoDB. Check this machine's clock "
             "and the time zone"
         )
-    elif since < oldest:
+    elif since < (oldest := reach(table)):
         problem = (
             f"before the stream's reach, which goes back to {iso_time(oldest)}. Use "
             "since='oldest' for all that it has, or backfill=True (--backfill) for every stored "

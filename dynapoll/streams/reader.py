@@ -1,12 +1,4 @@
-"""Sends the table cursor's requests to DynamoDB, and turns the responses into its replies.
-
-The cursor (``cursor.py``) decides what to read, and does no I/O. This module does the I/O, and
-knows nothing of the position. ``requests.py`` defines each request and its reply.
-
-A stream is divided into *shards*. To read one, a client first *opens* it, which gives an
-*iterator*: a token that fetches one page of records, and expires after 15 minutes. Each page comes
-with the iterator for the next.
-"""
+"""Sends the cursor's requests to DynamoDB, and turns the responses into its replies."""
 
 import contextlib
 
@@ -33,24 +25,18 @@ from dynapoll.errors import SourceError
 from dynapoll.streams import records, requests
 from dynapoll.streams.requests import DatedReply, Request
 
-# A page of this many bytes or more suggests that more records are waiting. A page is full at 1 MB
-# or 1,000 records, and even 1,000 small records take this many bytes.
-_LARGE_BYTES = 200_000
 # A stream that began within this many seconds of its table's creation was created with the table.
 _SAME_MOMENT = 2
 # The default of stream_delay: the seconds allowed for a write to reach the stream. AWS promises
 # only "near-real time". A server on this machine is allowed no delay, so that tests stay quick.
 _STREAM_DELAY = 2.0
-# The stream's errors that are returned as replies, because the cursor decides what they mean.
 _HANDLED_BY_CURSOR = {requests.EXPIRED, requests.TRIMMED, requests.NOT_FOUND, *requests.THROTTLED}
 
 
 class Reader:
-    """Makes one run's requests to a table and its stream.
+    """Makes one run's requests. ``read`` changes no state, so several threads may call it at once.
 
-    Several reader threads call ``read`` at once. That is safe because it changes no state, either
-    here or in the run. ``called_at`` is when the caller started the run, on the monotonic clock,
-    which is the moment that a start from "now" means.
+    ``called_at`` is when the caller started the run, on the monotonic clock.
     """
 
     def __init__(self, config: Config, called_at: float | None = None) -> None:
@@ -64,11 +50,7 @@ class Reader:
         self._is_cancelled = True
 
     def read(self, request: Request, limit: int | None) -> DatedReply:
-        """Carries out a request, and returns its reply. ``limit`` caps the items in a scan's page.
-
-        The stream's errors in ``_HANDLED_BY_CURSOR`` are returned as an ``ErrorReply``. Any other
-        failure, including a malformed response, raises ``SourceError``, and the engine tries again.
-        """
+        """Returns the reply, or raises ``SourceError``. ``limit`` caps a scanned page's items."""
         try:
             match request:
                 case requests.GetRecords():
@@ -121,7 +103,7 @@ class Reader:
             stream_made=min(made, date),
             stream_added=added,
             delay=delay,
-            elapsed=real_monotonic() - self.called_at,
+            called_at=date - (real_monotonic() - self.called_at),
         )
 
     def _list(self, request: requests.ListShards) -> DatedReply:
@@ -142,12 +124,6 @@ class Reader:
         )
 
     def _open(self, request: requests.OpenShard) -> requests.Opened:
-        """Gets an iterator at a sequence number, or else at a time, or else at the oldest record.
-
-        Some servers, and some versions of botocore, can't start an iterator at a timestamp. Then
-        the shard is opened at its oldest record, and ``_get_records`` drops the records that are
-        too old.
-        """
 
         def open_at(kind: str, **where: object) -> requests.Opened:
             shard = {"StreamArn": request.stream, "ShardId": request.shard}
@@ -158,6 +134,8 @@ class Reader:
 
         if request.after is not None:
             return open_at("AFTER_SEQUENCE_NUMBER", SequenceNumber=request.after)
+        # Some servers, and some versions of botocore, can't open a shard at a time. Then
+        # ``_get_records`` drops the records that are too old.
         if request.since is not None and can_open_at_a_time(self._table):
             try:
                 return open_at("AT_TIMESTAMP", Timestamp=request.since)
@@ -193,9 +171,8 @@ class Reader:
         return attrs.evolve(page, reopened_at=opened.date, empty_before=empty)
 
     def _get_records(self, request: requests.GetRecords, iterator: str) -> requests.Records:
-        """Fetches one page, and makes events of the records that are new and of a wanted action."""
         reply = call_stream(self._table, "get_records", ShardIterator=iterator)
-        page = records.parse_batch(reply[UNPARSED])
+        page = records.parse_batch(body := reply[UNPARSED])
         config, keys, actions = self._config, request.keys, records.wanted_actions(self._config)
         after, since = int(request.after or -1), request.since or 0
         events, refs, first, ref = [], [], None, None
@@ -211,21 +188,11 @@ class Reader:
                     records.record_event(record, action, config, keys, request.generation)
                 )
                 refs.append(ref)
-        is_large = len(reply[UNPARSED]) >= _LARGE_BYTES
-        following = page.next_shard_iterator or None
-        return requests.Records(
-            date_of(reply),
-            events,
-            refs,
-            first,
-            ref,
-            following,
-            is_large,
-            len(reply[UNPARSED]) // max(len(page.records), 1),
-        )
+        date, following = date_of(reply), page.next_shard_iterator or None
+        record_size = len(body) // max(len(page.records), 1)
+        return requests.Records(date, events, refs, first, ref, following, len(body), record_size)
 
     def _scan(self, request: requests.Scan, limit: int | None) -> requests.ScannedPage:
-        """Fetches one page of items with a consistent read, and leaves the items undecoded."""
         params: Wire = {"Limit": limit} if limit else {}
         if request.after is not None:
             key = zip(request.keys, request.after, strict=True)
@@ -242,14 +209,13 @@ class Reader:
         return requests.ScannedPage(date_of(reply), reply, size, more)
 
     def _decode(self, request: requests.Decode) -> DatedReply:
-        """Turns a scanned page into events. This makes no request."""
         page, config = request.page, self._config
         try:
             items = page_of(self._table, page.undecoded)[0]
             keys, generation = request.keys, request.generation
             events = [records.backfill_event(item, config, keys, generation) for item in items]
         except (SourceError, KeyError):
-            # Raising would have the engine retry, and decoding the same bytes again can't help.
+            # Raising would have the run retry, and decoding the same bytes again can't help.
             return requests.ErrorReply(
                 page.date, failures.bad_reply(self._table, "an item is malformed")
             )

@@ -1,11 +1,6 @@
-"""Turns a stream's records and a scan's items into events. Nothing here does I/O.
+"""Turns a stream's records and a scan's items into events.
 
-A *record* describes one write. It has the item's keys and, depending on how the stream was set up,
-the item's *old image* (before the write) and *new image* (after it). The poller and the Lambda
-handler both use this module, so they give the same event for the same write.
-
-A *backfill* is a scan that delivers the items already stored. ``generation`` is the number of the
-latest backfill, which is passed on as ``event.generation``.
+The poller and the Lambda handler both use this, so they give the same event for the same write.
 """
 
 import functools
@@ -29,8 +24,6 @@ V = TypeVar("V", bound=Scalar)
 
 
 class RecordBody(msgspec.Struct, Generic[V], rename="pascal", gc=False):
-    """The ``dynamodb`` member of a record: what was written, and when."""
-
     keys: dict[str, V]
     sequence_number: str
     approximate_creation_date_time: float | None = None
@@ -48,11 +41,8 @@ class Record(msgspec.Struct, Generic[V], rename="camel", gc=False):
 
 
 class Batch(msgspec.Struct, Generic[V], rename="pascal"):
-    """A page of records: a ``GetRecords`` reply, or a Lambda event."""
-
     # This has no default. Otherwise any JSON object would parse as an empty page with no next
-    # iterator, which means that a shard (one part of the stream) has ended. Its remaining records
-    # could then be lost.
+    # iterator, which means that the shard has ended, and its remaining records could be lost.
     records: list[Record[V]]
     next_shard_iterator: str | None = None
 
@@ -62,10 +52,7 @@ _parse_values = msgspec.json.Decoder(Batch[Value]).decode
 
 
 def parse_batch(body: bytes) -> Batch[Any]:
-    """Parses the body of a ``GetRecords`` reply.
-
-    A parser that accepts only text and numbers is tried first, because it is faster.
-    """
+    """Parses a ``GetRecords`` reply. The faster parser, of text and numbers only, goes first."""
     try:
         return _parse_scalars(body)
     except msgspec.ValidationError:
@@ -73,10 +60,7 @@ def parse_batch(body: bytes) -> Batch[Any]:
 
 
 def action_of(record: Record[Any]) -> str:
-    """Returns ``insert``, ``modify``, ``remove`` or, for a removal by time to live, ``expire``.
-
-    Raises ``KeyError`` if the record's ``eventName`` is unknown.
-    """
+    """Raises ``KeyError`` if the record's ``eventName`` is unknown."""
     action = _ACTIONS[record.event_name]
     if action == "remove" and (who := record.user_identity):
         # The Streams API and Lambda capitalise this key differently.
@@ -91,10 +75,7 @@ def wanted_actions(config: Config) -> tuple[str, ...]:
 def record_event(
     record: Record[Any], action: str, config: Config, keys: KeyNames, generation: int | None = None
 ) -> DynamoDbEvent:
-    """Returns the event for a record. Don't use the record again: its images are decoded in place.
-
-    The event's ``data`` is the new image. For a removal, or without that image, it is the keys.
-    """
+    """Returns the record's event. Don't use the record again: its images are decoded in place."""
     write = record.dynamodb
     old = unwrap_item(write.old_image) if write.old_image else None
     if old and action in REMOVALS:
@@ -110,11 +91,7 @@ def record_event(
 def backfill_event(
     item: dict[str, Any], config: Config, keys: KeyNames, generation: int
 ) -> DynamoDbEvent:
-    """Returns the event for an item that a backfill's scan found.
-
-    A scanned item has no record, so its ``record_id`` is a hash of the item. An unchanged item
-    therefore has the same id in every backfill.
-    """
+    """Returns a scanned item's event. Its id is a hash of the item, so every backfill agrees."""
     record_id = hashlib.blake2b(_canonical(item).encode(), digest_size=16).hexdigest()
     return make_table_event(
         config, keys, item, "backfill", None, None, record_id, generation, False
@@ -127,11 +104,7 @@ def _time(seconds: float | None) -> datetime | None:
 
 
 def _tagged(value: Any) -> object:
-    """Returns a JSON stand-in for a set, bytes or a decimal, so that an item can be hashed.
-
-    The stand-in is a JSON object whose only key is the empty string, so that it isn't confused with
-    an ordinary list or string in the item.
-    """
+    """Returns a JSON stand-in for hashing, which its empty key tells from any ordinary value."""
     if isinstance(value, set):
         return {"": ["set", *sorted(value)]}
     if isinstance(value, bytes):

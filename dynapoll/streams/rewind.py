@@ -1,41 +1,32 @@
 """Works out the new position for ``dynapoll checkpoint rewind``, or refuses the rewind.
 
-A rewind moves a table's saved position back, so that writes are delivered again. It can go to a
-time, to the stream's oldest record, or to a new *backfill*, which scans the table and delivers
-every stored item. At the end of a backfill, the user's ``on_backfilled`` callback lets a copy of
-the table remove the rows of deleted items.
-
 A rewind must never lose a write. So one that would move past an unhandled write is refused, unless
-it is to a backfill, which delivers the item's current state instead. Nothing here does I/O: the
-caller describes the table, and stores the result.
+it is to a backfill, which delivers the item's current state instead.
 """
 
 from dynapoll._util.text import quoted
 from dynapoll.errors import CheckpointError, SourceError
 from dynapoll.events.since import SPELLINGS, When
-from dynapoll.streams.cursor import is_of_another_table
 from dynapoll.streams.lineage import RETENTION
-from dynapoll.streams.position import CLOCK_SLACK, Start, TablePosition, iso_time
+from dynapoll.streams.position import CLOCK_SLACK, Start, TablePosition, iso_time, reach
 from dynapoll.streams.requests import TableInfo
 
 _OR_BACKFILL = "Use --to backfill to deliver every stored item"
 
 
 def destination(to: str) -> Start:
-    """Parses the value of ``--to``. Raises ``InputError`` if it isn't one of the allowed forms."""
+    """Parses the value of ``--to``."""
     if to.strip().lower() == "backfill":
         return Start(backfill=True)
     return Start.at(When.parse(to, "--to", f"'backfill', {SPELLINGS}"))
 
 
 def rewound(saved: TablePosition, to: Start, table: TableInfo, parked: int) -> TablePosition:
-    """Returns the position that a new run would have if it were told to start at ``to``.
+    """Returns the position of a new run that starts at ``to``, or raises ``CheckpointError``.
 
-    The result keeps the generation (the latest backfill's number) and any pending call of
-    ``on_backfilled``. A rewind to a backfill raises the generation. ``parked`` is how many failed
-    events are set aside in the checkpoint. Raises ``CheckpointError`` if the rewind is refused.
+    The generation, and any call owed for the end of a backfill, are carried over.
     """
-    if is_of_another_table(saved.stream, table):
+    if table.is_foreign(saved.stream):
         raise _refusal(
             f"it is of another stream, {quoted(saved.stream)}", "Check the region and account"
         )
@@ -69,7 +60,6 @@ def effect(saved: TablePosition, position: TablePosition, parked: int) -> str:
 
 
 def _replay(saved: TablePosition, to: Start, table: TableInfo, parked: int) -> TablePosition:
-    """Returns the position for reading the stream again from ``to``, if that is safe."""
     through = saved.progress()
     if saved.stream != table.stream:
         raise _refusal("the table's stream has been replaced since it was saved", _OR_BACKFILL)
@@ -98,17 +88,14 @@ def _replay(saved: TablePosition, to: Start, table: TableInfo, parked: int) -> T
     try:
         position = to.position(table)
     except SourceError:
-        oldest = max(table.date - RETENTION, table.stream_added or 0)
         raise _refusal(
-            f"that is beyond the stream's reach, which goes back to {iso_time(oldest)}",
+            f"that is beyond the stream's reach, which goes back to {iso_time(reach(table))}",
             f"{_OR_BACKFILL}, or --to oldest for all that the stream has",
         ) from None
     if position.since is not None and position.since > through:
         raise forwards
-    # ``listed_at`` is the time from which a new run reports expired writes as a gap (a possible
-    # loss). From the oldest record, that is 23 hours ago, because the last hour of the 24 is always
-    # being deleted. If the saved position hadn't got that far, go back to where it was, so that the
-    # expiry of writes that it never handled is still reported.
+    # A new run reports a gap only for writes from ``listed_at`` on, which for "oldest" is 23 hours
+    # ago. If the saved position hadn't got that far, the writes that it never handled count too.
     position.lineage.listed_at = min(position.lineage.listed_at, through)
     return position
 

@@ -1,34 +1,27 @@
 """Reads one shard of a stream to its end, and delivers its events.
 
-A *shard* is one part of a stream. DynamoDB closes it after a few hours, and its *children* take
-over. A stream can answer late or inconsistently, so no single reply is believed:
+A stream can answer late or inconsistently, so no single reply is believed:
 
-- A shard has ended only when a *listing* (a reading of the list of shards) has shown it closed or
-  with children, and two reads in a row have then said that there is no more.
+- A shard has ended only when a listing has shown it closed or with children, and two reads in a row
+  have then said that there is no more.
 - An empty page doesn't mean that there is nothing more to read. After being opened, a shard has
   *caught up* only once it has given 30 empty pages in a row, or a record written after the opening.
-  From then on, five empty pages in a row mean that everything has been read.
-- A shard that can't be found is asked for again. If it stays missing, it is given up, and a *gap*
-  (a possible loss of writes) is reported unless the shard was old enough to have expired.
-
-A ``finish()`` or a backfill waits at a *barrier* until every shard has been read up to some moment.
-This module tells each barrier when its shard has got there.
-
-The methods are generators that yield requests and steps for the engine, so nothing here does I/O.
+  From then on, five empty pages in a row mean that it is *drained*: everything has been read.
+- A shard that can't be found is asked for again. If it stays missing, it is given up, and a gap is
+  reported unless the shard was old enough to have expired.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable
 from itertools import compress
 from math import inf
 
 from dynapoll._util.text import quoted
 from dynapoll.errors import restated
-from dynapoll.events import DynamoDbEvent
 from dynapoll.run.plans import Plan
 from dynapoll.run.source import CaughtUp, Fail, Page, Wait
 from dynapoll.streams.context import Context
-from dynapoll.streams.lineage import CONFIRM_SECONDS, CONFIRM_TIMES, RETENTION
+from dynapoll.streams.lineage import CONFIRM_SECONDS, CONFIRM_TIMES, RETENTION, State
 from dynapoll.streams.pacing import Pacer
 from dynapoll.streams.position import CLOCK_SLACK, SAFE_RETENTION, iso_time
 from dynapoll.streams.requests import (
@@ -42,25 +35,21 @@ from dynapoll.streams.requests import (
     Records,
 )
 
-# Once a shard has caught up, this many empty reads in a row count as having read all of it.
-_EMPTY_READS = 5
+_EMPTY_READS_TO_DRAIN = 5
+# A page of this many bytes or more suggests that more records are waiting. A page is full at 1 MB
+# or 1,000 records, and even 1,000 small records take this many bytes.
+_LARGE_BYTES = 200_000
 # While a barrier waits for a shard, the shard is read without pausing, up to this many times.
 # Without a limit, a busy shard would be read flat out. It gives no empty pages, so it passes only
 # with a record stamped at the barrier's time, which can be a second away.
 _MOST_HURRIED_READS = 20
 # A quiet shard's saved time moves forward in steps of this many seconds, so that few saves need to
-# include the shard. In between, the position's ``handled_through`` gives one time for all the
-# shards.
+# include the shard. In between, the position's ``handled_through`` covers it.
 _QUIET_STEP = 3600
 
 
 class ShardReader:
-    """Reads one shard whose parent is done, and records its progress in the lineage.
-
-    The *lineage* is the saved record of all the shards. The reader's own fields are only evidence
-    about recent replies, and aren't saved. It marks the shard as done only when all the shard's
-    events are finished, so that a child's events can't overtake them.
-    """
+    """Reads one shard. Its own fields are only evidence about recent replies, and aren't saved."""
 
     def __init__(self, context: Context, name: str) -> None:
         self._context = context
@@ -79,20 +68,15 @@ class ShardReader:
         # The server's times at which the shard was last opened and last read.
         self._opened_at = self._read_at = 0.0
         self._has_caught_up = False
-        # How many empty pages have come in a row.
-        self._empty_pages = 0
-        # For each recent empty read: how many barriers had been raised before it began, and its
-        # time.
-        self._last_empty: deque[tuple[int, float]] = deque(maxlen=_EMPTY_READS)
+        self._empty_pages = 0  # In a row
+        # For each recent empty read: how many barriers had been raised when it began, and its time.
+        self._last_empty: deque[tuple[int, float]] = deque(maxlen=_EMPTY_READS_TO_DRAIN)
         self._last_record: RecordRef | None = None
         # The number of the last barrier that this shard hurried for, and how many reads that took.
         self._hurried = (0, 0)
 
     def read_to_end(self) -> Plan[None]:
-        """Opens and reads the shard, as many times as it takes.
-
-        Returns when the shard is done, or when its parent turns out to need reading first.
-        """
+        """Returns when the shard is done, or when its parent turns out to need reading first."""
         while self._lineage.is_readable(self._name):
             reply = yield from self._pacer.ask(self._opening())
             if isinstance(reply, ErrorReply):
@@ -108,9 +92,8 @@ class ShardReader:
     def _may_have_unread_ancestors(self) -> bool:
         """Returns whether the shard must wait, because its parent is unknown and may be unread.
 
-        A shard that no listing has shown has an unknown parent. It waits about a minute to be
-        listed, and then for as long as any closed shard without children, which could be that
-        parent, is unread.
+        An unlisted shard waits about a minute to be listed, and then for as long as any closed
+        shard without children, which could be its parent, is unread.
         """
         shard, lineage = self._shard, self._lineage
         return shard.unlisted and (
@@ -118,7 +101,6 @@ class ShardReader:
         )
 
     def _opening(self) -> OpenShard:
-        """Returns the request that opens the shard where reading should go on."""
         after, since = self._shard.after, self._position.since
         if self._is_after_trimmed:
             # Open at the oldest record. If that keeps expiring before it can be read, open at the
@@ -127,10 +109,7 @@ class ShardReader:
         return OpenShard(self._position.stream, self._name, after, since)
 
     def _read(self, opened: Opened) -> Plan[ErrorReply | None]:
-        """Reads pages until the shard is done, needs opening again, or must wait for its parent.
-
-        Returns the error if a read was refused, and otherwise ``None``.
-        """
+        """Reads until the shard is done, needs opening again, or must wait. Returns any refusal."""
         context, shard, iterator = self._context, self._shard, opened.iterator
         yield from self._note_opening(opened.date)
         is_first, ends_in_a_row = True, 0
@@ -144,7 +123,7 @@ class ShardReader:
                 return page
             self._errors, self._first_error_at = 0, inf
             if page.reopened_at is not None:
-                self._forget_empty_pages()
+                self._empty_pages = 0
                 yield from self._note_opening(page.reopened_at)
             if page.first is not None and not (yield from self._may_deliver(page, page.first)):
                 return None
@@ -157,7 +136,7 @@ class ShardReader:
                 # the next listing. Some servers never give an open shard's next iterator, so an
                 # empty first page still counts as empty, or such a shard would never catch up.
                 if not is_first:
-                    self._forget_empty_pages()
+                    self._empty_pages = 0
                 self._pass_barriers()
                 yield from context.next_listing(self._name)
                 return None
@@ -165,7 +144,7 @@ class ShardReader:
                 # An end counts only if the shard was known to be closed before the read began.
                 if (ends_in_a_row := ends_in_a_row + (not was_growing)) < 2:
                     continue
-                yield from self._end()
+                yield from self._end(self._lineage.end)
                 return None
             iterator, is_first, ends_in_a_row = following, False, 0
             self._pass_barriers()
@@ -183,16 +162,10 @@ class ShardReader:
         self._has_caught_up = False
 
     def _may_deliver(self, page: Records, first: RecordRef) -> Plan[bool]:
-        """Returns whether the page can be delivered without putting an item's writes out of order.
-
-        It can't be in two cases. The shard's parent may have been skipped, on the guess that it
-        closed before the time that the run starts from. If even this shard's first record is from
-        that time or later, the parent could hold records that are due too, so it is read first. If
-        the shard was found only after a descendant had begun, its recent records are reported as a
-        gap, and the shard is ended.
-        """
-        since = self._position.since or 0
-        if not self._shard.begun and first[1] >= since and self._lineage.unskip_parent(self._name):
+        """Returns whether the page can be delivered with every item's writes in order."""
+        # If even the shard's first record is due, a skipped parent could hold some that are too.
+        is_due = self._shard.state is State.UNREAD and first[1] >= (self._position.since or 0)
+        if is_due and self._lineage.unskip_parent(self._name):
             return False
         if self._shard.found_late and any(at > page.date - SAFE_RETENTION for _, at in page.refs):
             yield from self._context.gap(
@@ -200,7 +173,7 @@ class ShardReader:
                 f"shard {quoted(self._name)} only after later writes had been delivered",
                 page.date,
             )
-            yield from self._end()
+            yield from self._end(self._lineage.end)
             return False
         return True
 
@@ -216,9 +189,7 @@ class ShardReader:
                 self._take_empty(barriers, page.date)
             return not self._has_caught_up
         self._lineage.begin(self._name)
-        events: Sequence[DynamoDbEvent]
-        refs: Sequence[RecordRef]
-        events, refs = ((), ()) if self._shard.found_late else (page.events, page.refs)
+        events, refs = page.events, () if self._shard.found_late else page.refs
         if refs and int(refs[0][0]) <= self._shard.finished_to:
             # An earlier run's workers finished some of these events, which mustn't be repeated.
             wanted = [self._shard.is_to_deliver(number) for number, _ in refs]
@@ -231,20 +202,20 @@ class ShardReader:
         if refs:
             size = page.record_size
             yield Page(events, self._acknowledge, refs, is_separate=True, event_size=size)
-        self._forget_empty_pages()
+        self._empty_pages = 0
         self._last_record, self._is_after_trimmed = page.last, False
         self._has_caught_up |= page.last[1] > self._opened_at
         # If the last record already existed at the previous read, there may well be more waiting.
         was_waiting = page.last[1] < read_before - 1 - self._context.table.delay
-        return was_waiting or page.is_large or not (self._has_caught_up and self._shard.is_growing)
+        is_large = page.size >= _LARGE_BYTES
+        return was_waiting or is_large or not (self._has_caught_up and self._shard.is_growing)
 
     def _take_empty(self, barriers: int, date: float) -> None:
-        """Counts an empty page. After enough of them, moves the shard's time forward."""
         self._empty_pages += 1
         self._last_empty.append((barriers, date))
         self._has_caught_up |= self._empty_pages >= EMPTY_PAGES_AFTER_OPENING
         if self._is_drained():
-            if not self._shard.begun:
+            if self._shard.state is State.UNREAD:
                 self._lineage.begin(self._name)
             through = self._last_empty[0][1] - CLOCK_SLACK - self._context.table.delay
             self._shard.quiet_through = through
@@ -256,18 +227,11 @@ class ShardReader:
                 self._lineage.advance(self._name, self._shard.after, through)
 
     def _is_drained(self) -> bool:
-        """Returns whether the recent empty reads show that this open shard has no more records."""
-        return self._has_caught_up and self._empty_pages >= _EMPTY_READS and self._shard.is_growing
-
-    def _forget_empty_pages(self) -> None:
-        self._empty_pages = 0
+        is_quiet = self._has_caught_up and self._empty_pages >= _EMPTY_READS_TO_DRAIN
+        return is_quiet and self._shard.is_growing
 
     def _pass_barriers(self) -> None:
-        """Takes this shard off each barrier that it has been read up to.
-
-        A closed shard passes no barrier here. It holds them all up until it has been read to its
-        end.
-        """
+        """Takes an open shard off each barrier that it has reached. A closed one must end first."""
         newest = self._last_record[1] if self._last_record and self._shard.is_growing else -inf
         drained_since = self._last_empty[0][0] if self._is_drained() else -1
         for barrier in self._context.barriers:
@@ -282,30 +246,19 @@ class ShardReader:
         self._hurried = latest, reads + 1 if barrier == latest else 1
         return self._hurried[1] <= _MOST_HURRIED_READS
 
-    def _end(self) -> Plan[None]:
-        yield from self._await_unfinished()
-        self._lineage.begin(self._name)
-        self._lineage.end(self._name)
-
-    def _await_unfinished(self) -> Plan[None]:
-        """Waits until every event of this shard is finished.
-
-        Only then may the shard be saved as done, and its children be read.
-        """
+    def _end(self, mark: Callable[[str], None]) -> Plan[None]:
+        """Marks the shard as done once its events are finished, so no child's can overtake them."""
         while self._shard.unfinished:
             yield Wait()
+        mark(self._name)
 
     def _take_error(self, failure: ErrorReply, *, exists: bool) -> Plan[None]:
         """Decides what follows when the shard can't be found, or its position has expired.
 
-        An expired position is first replaced by the shard's oldest record. A shard that keeps
-        failing is given up: silently if it was expected to expire, and with a gap if it has
-        vanished from the listings too. Until then it is tried again, and an unexpected error is
-        reported from the third in a row. ``exists`` says that the error itself proves that the
-        shard is there.
+        ``exists`` says that the error itself proves that the shard is there.
         """
         context, shard, lineage = self._context, self._shard, self._lineage
-        self._forget_empty_pages()
+        self._empty_pages = 0
         if failure.error.code == TRIMMED and not self._is_after_trimmed:
             self._is_after_trimmed = True
             return
@@ -318,8 +271,7 @@ class ShardReader:
         looks_gone = is_repeated and shard.misses >= CONFIRM_TIMES and not exists
         is_old_enough = failure.date - context.table.stream_made > RETENTION
         start = max(self._position.since or 0, failure.date - SAFE_RETENTION)
-        # The loss is no surprise if a gap already covers it, or if the shard could just have
-        # expired.
+        # The loss is no surprise if a gap already covers it, or the shard could just have expired.
         is_expected = not exists and (
             shard.gap_reported
             or (is_old_enough and lineage.may_have_been_trimmed(self._name, start))
@@ -328,16 +280,14 @@ class ShardReader:
         # out. But if some closed shard has no listed children, this shard could be the missing
         # child. Then it is given up only after failing for CONFIRM_SECONDS.
         if is_expected and (has_lasted or (looks_gone and not lineage.childless)):
-            yield from self._await_unfinished()
-            lineage.give_up(self._name)
+            yield from self._end(lineage.give_up)
         elif looks_gone and has_lasted:
             yield from context.gap(
                 f"after {iso_time(shard.read_through)} may be missing, since their shard "
                 f"{quoted(self._name)} has vanished before its end was read",
                 failure.date,
             )
-            yield from self._await_unfinished()
-            lineage.give_up(self._name)
+            yield from self._end(lineage.give_up)
         elif is_expected or not is_repeated:
             yield from context.next_listing(self._name)
         else:

@@ -1,19 +1,12 @@
 """Converts a table's position to the JSON ``state`` that a checkpoint stores, and back.
 
-The position says how far each shard of the table's stream has been read, and how far any backfill
-(a scan of the stored items) has got. ``dump`` gives the whole state, ``changes`` gives only a
-*delta* from the last save, and ``load`` reads a state back. Nothing here does I/O.
-
 The ``_Stored`` classes describe the layout. It is a stored format, so its keys must not change, and
 checkpoints from earlier releases must still load. To add a field, give it a default in its class,
 and handle it in ``dump``, ``changes`` and ``load``.
 
-A shard's ``through`` is the time up to which that shard has been read. The state's
-``handled_through`` is the time before which every shard's writes have been handled.
-
-Several workers can finish events out of order. A shard or a scan is saved at its first unfinished
-event, so that a restart loses nothing. The state's ``ahead`` lists what has finished beyond that
-point, so that a restart doesn't repeat it.
+Workers can finish events out of order. A shard or a scan is saved at its first unfinished event, so
+that a restart loses nothing. ``ahead`` lists what has finished beyond that point, so that a restart
+doesn't repeat it.
 """
 
 import json
@@ -24,12 +17,19 @@ import msgspec
 
 from dynapoll.checkpoints.delta import Delta, diff
 from dynapoll.dynamodb import codec
-from dynapoll.streams.lineage import Lineage, Shard
+from dynapoll.streams.lineage import Lineage, Shard, State
 from dynapoll.streams.position import Backfill, TablePosition
 from dynapoll.streams.requests import ItemKey
 
-# The name that each flag is stored under, and the field of ``Shard`` that it stands for.
-_FLAGS = {"begun": "begun", "done": "done", "has_children": "has_children", "rumoured": "unlisted"}
+# The flags that store each state. A shard may also have "has_children", and "rumoured" if it is
+# unlisted. A skipped shard is stored as unread.
+_FLAGS = {
+    State.UNREAD: (),
+    State.BEGUN: ("begun",),
+    State.ENDED: ("begun", "done"),
+    State.GIVEN_UP: ("done",),
+}
+_STATES = {frozenset(flags): state for state, flags in _FLAGS.items()}
 # ``ahead`` has an entry for each shard that needs one (see _StoredAhead), whose size is bounded by
 # the limit on unfinished events. Its entry "scan" has the keys of the backfill's finished items.
 # Both kinds store their sets as JSON objects, because those give the smallest deltas.
@@ -43,30 +43,19 @@ _SequenceNumber = Annotated[str, msgspec.Meta(pattern=r"\A\d+\Z")]
 
 
 class _StoredShard(msgspec.Struct):
-    """One shard. ``after`` and ``through`` are from just before its first unfinished event."""
-
     parent: str | None
     through: _Time
     after: _SequenceNumber | None
-    flags: set[str]
+    flags: frozenset[str]
 
 
 class _StoredBackfill(msgspec.Struct):
-    """A backfill that is under way: the key that it resumes after, and the keys to leave out.
-
-    The items in ``early`` have already come from the stream, so the scan mustn't repeat them.
-    """
-
     after: list[Any] | None
     early: list[list[Any]]
 
 
 class _StoredAhead(msgspec.Struct):
-    """A shard's entry in ``ahead``.
-
-    Every event up to the sequence number ``finished_to`` is finished, except those in
-    ``unfinished``.
-    """
+    """A shard's entry in ``ahead``: all up to ``finished_to`` is finished, but ``unfinished``."""
 
     finished_to: _SequenceNumber
     unfinished: dict[_SequenceNumber, bool] = msgspec.field(name="except")
@@ -87,7 +76,6 @@ class _StoredPosition(msgspec.Struct):
 
 
 def dump(position: TablePosition) -> dict[str, Any]:
-    """Returns the whole position as JSON values."""
     return {
         "stream": position.stream,
         "since": position.since,
@@ -104,11 +92,8 @@ def dump(position: TablePosition) -> dict[str, Any]:
 def changes(saved: dict[str, Any], position: TablePosition) -> Delta | None:
     """Returns the delta from the state ``saved`` to the position, or ``None`` if they are equal.
 
-    Only the shards in ``lineage.unsaved`` are compared, so the cost depends on how much has
-    changed, and not on how many shards there are. Code that alters a shard must add its id to that
-    set, as the methods of ``Lineage`` do, or the change is missed. This function empties the set,
-    so the caller must apply the delta to ``saved`` before calling again. ``checkpoints/delta.py``
-    describes the form of a delta.
+    Only the shards in ``lineage.unsaved`` are compared, so the cost doesn't depend on how many
+    shards there are. This empties that set, so apply the delta to ``saved`` before calling again.
     """
     lineage, backfill = position.lineage, position.backfill
     rarely_changed = position.stream, position.generation, position.owes_on_backfilled
@@ -141,7 +126,11 @@ def changes(saved: dict[str, Any], position: TablePosition) -> Delta | None:
 
 
 def _dump_shard(shard: Shard) -> dict[str, Any]:
-    flags = [flag for flag, member in _FLAGS.items() if getattr(shard, member)]
+    flags = list(_FLAGS.get(shard.state, ()))
+    if shard.has_children:
+        flags.append("has_children")
+    if shard.unlisted:
+        flags.append("rumoured")
     after, through = shard.restart_point
     return {"parent": shard.parent, "through": through, "after": after, "flags": flags}
 
@@ -151,10 +140,8 @@ def _dump_ahead(position: TablePosition, names: Iterable[str]) -> dict[str, Any]
     for name in names:
         shard = position.lineage.shards[name]
         if shard.finished_to > int(shard.restart_point[0] or 0):
-            ahead[name] = {
-                "finished_to": str(shard.finished_to),
-                "except": shard.unfinished_below(),
-            }
+            unfinished = shard.unfinished_below()
+            ahead[name] = {"finished_to": str(shard.finished_to), "except": unfinished}
     if position.backfill and position.backfill.finished:
         ahead[_SCAN] = {json.dumps(_dump_key(key)): True for key in position.backfill.finished}
     return ahead
@@ -166,10 +153,7 @@ def _dump_backfill(backfill: Backfill) -> dict[str, Any]:
 
 
 def load(state: dict[str, Any]) -> TablePosition:
-    """Returns the position that a stored state describes.
-
-    Raises if the state is damaged. The exception's type varies, and callers treat them all alike.
-    """
+    """Returns the position in a stored state. A damaged state can raise any kind of exception."""
     stored = msgspec.convert(state, _StoredPosition)
     shards = {name: _load_shard(shard) for name, shard in stored.shards.items()}
     position = TablePosition(
@@ -196,10 +180,10 @@ def load(state: dict[str, Any]) -> TablePosition:
 
 
 def _load_shard(stored: _StoredShard) -> Shard:
-    if not stored.flags <= _FLAGS.keys():
+    if (state := _STATES.get(stored.flags - {"has_children", "rumoured"})) is None:
         raise ValueError("a shard has an unknown flag")
-    flags: dict[str, Any] = {_FLAGS[flag]: True for flag in stored.flags}
-    return Shard(stored.parent, stored.through, stored.after, **flags)
+    has_children, unlisted = "has_children" in stored.flags, "rumoured" in stored.flags
+    return Shard(stored.parent, stored.through, stored.after, state, has_children, unlisted)
 
 
 def _dump_key(key: ItemKey) -> object:

@@ -1,10 +1,12 @@
 """A table's saved state is checked when it is loaded."""
 
+import itertools
 import json
 
 import pytest
 
 from dynapoll import CheckpointError
+from dynapoll.streams import snapshot
 from tests.streams.conftest import read
 
 SHARD = {"parent": None, "through": 1_800_000_000, "after": "7", "flags": ["begun"]}
@@ -33,3 +35,11 @@ def test_a_damaged_state_is_refused_and_left(simulator, store, damage):
     with pytest.raises(CheckpointError, match="is damaged"):
         read(checkpoint=store)
     assert store.load() == text
+
+
+def test_every_mix_of_a_shards_flags_is_saved_as_it_was_loaded():
+    names = ["begun", "done", "has_children", "rumoured"]
+    mixes = (list(mix) for size in range(5) for mix in itertools.combinations(names, size))
+    shards = {str(flags): SHARD | {"flags": flags} for flags in mixes}
+    state = {"stream": "s", "since": None, "listed_at": 0, "shards": shards, "backfill": None}
+    assert snapshot.dump(snapshot.load(state))["shards"] == shards
