@@ -7,6 +7,6 @@ that keeps the copy up to date.
 - ``original`` describes and reads the DynamoDB table.
 - ``database`` says what a SQL database must do. ``sqlite`` and ``postgres`` do it, and ``targets``
   chooses between them.
-- ``bookkeeping`` stores each copy's checkpoint and progress in the same database, and
-  ``witnesses`` tells it when the copy has been emptied.
+- ``bookkeeping`` stores each copy's checkpoint and progress in the same database, and ``witnesses``
+  tells it when the copy has been emptied.
 """

@@ -1,11 +1,7 @@
-"""What ``dynapoll mirror`` needs from a SQL database, and how items are written there as JSON.
+"""What a mirror needs from a SQL database, and how items are written there as JSON.
 
-The mirror keeps a *copy*: a SQL table with one row for each item of a DynamoDB table. Each row also
-has a *generation*, the number of the latest backfill (scan of the whole table) when the row was
-written. A backfill rewrites the row of every item that exists, so any row that it leaves with
-another generation belongs to a deleted item.
-
-``sqlite.py`` and ``postgres.py`` implement ``Database``.
+A copy has a row for each item, with the generation at which it was written. A backfill rewrites the
+row of every item that exists, so a row that it leaves with another generation is a deleted item's.
 """
 
 import abc
@@ -20,8 +16,7 @@ from dynapoll._util.text import printable
 from dynapoll.errors import SourceError
 from dynapoll.mirror.original import Item, Key
 
-# Each copy has a constraint of this name, by which a mirror tells a copy from somebody else's
-# table.
+# Each copy has a constraint of this name, by which a mirror tells it from somebody else's table.
 MARKER = "made_by_dynapoll_mirror"
 # For each key, the item and its generation, or None if the item was deleted.
 Changes: TypeAlias = Mapping[Key, tuple[Item, int | None] | None]
@@ -41,17 +36,13 @@ class Row(NamedTuple):
 
 
 def normalised(value: Any) -> Any:
-    """Returns a number in one standard form, and any other value unchanged.
-
-    Equal keys must be stored alike, but a local server may give 1.5 as 1.50.
-    """
+    """Gives a number one form, so that equal keys are stored alike: 1.50 becomes 1.5."""
     if not isinstance(value, Decimal) or not value.is_finite():
         return value
     return int(value) if value == value.to_integral_value() else value.normalize(_ALL_DIGITS)
 
 
 def identifier(name: str) -> str:
-    """Returns the name quoted for use in a SQL statement."""
     return '"' + name.replace('"', '""') + '"'
 
 
@@ -68,12 +59,12 @@ class Database(abc.ABC):
     def __init__(self, name: str, table: str, key_types: Iterable[str]) -> None:
         """Doesn't connect. Messages call the database ``name``, so that must hold no password.
 
-        ``table`` is the copy's name. ``key_types`` has S, N or B for the partition key, and for the
-        sort key if there is one.
+        ``key_types`` has S, N or B for the partition key, and for the sort key if there is one.
         """
         self.name, self.table = printable(name), table
         self._quoted = identifier(table)
         self._key_types = list(key_types)
+        self._closing = contextlib.ExitStack()
 
     @contextlib.contextmanager
     def explaining_errors(self) -> Iterator[None]:
@@ -81,12 +72,15 @@ class Database(abc.ABC):
         try:
             yield
         except (TimeoutError, BrokenPipeError):
-            # These are kinds of OSError too, but they come from --timeout and from a closed pipe on
-            # standard output, and not from the database.
+            # These are kinds of OSError too, but they come from --timeout and from standard output.
             raise
         except self._errors as error:
             said = printable(" ".join(str(error).split()), 300).rstrip(".")
             raise SourceError(f"Can't use {self.name}: {said}.", code="Database") from error
+
+    def close(self) -> None:
+        """Disconnects, and releases the copy's lock if it is held."""
+        self._closing.close()
 
     def sweep(self, generation: int) -> None:
         """Deletes the rows that a finished backfill didn't give its generation."""
@@ -95,10 +89,6 @@ class Database(abc.ABC):
     @abc.abstractmethod
     def connect(self, *, read_only: bool) -> None:
         """Opens the connection. With ``read_only``, nothing can be created or changed."""
-
-    @abc.abstractmethod
-    def close(self) -> None:
-        """Disconnects, and releases the copy's lock if it is held."""
 
     @abc.abstractmethod
     def execute(self, statement: str, *params: object) -> Sequence[Any]:
@@ -114,10 +104,7 @@ class Database(abc.ABC):
 
     @abc.abstractmethod
     def try_lock(self) -> bool:
-        """Takes the copy's lock if it is free, and returns whether it did.
-
-        The lock is held until ``close``, or until the process dies.
-        """
+        """Takes the copy's lock if it is free. It is held until ``close``, or the process dies."""
 
     @abc.abstractmethod
     def is_locked(self) -> bool:

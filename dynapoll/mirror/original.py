@@ -1,7 +1,4 @@
-"""Describes the DynamoDB table that a mirror copies, and reads its items for ``--verify``.
-
-The mirror itself gets its items from a poller, and needs only the description.
-"""
+"""Describes the DynamoDB table that a mirror copies, and reads its items for ``--verify``."""
 
 from collections.abc import Iterator
 from typing import Any, Self, TypeAlias
@@ -39,7 +36,6 @@ class Original:
 
     @classmethod
     def describe(cls, config: Config) -> Self:
-        """Describes the table that the settings name. Raises ``SourceError`` if that fails."""
         table = events_table(config)
         if (found := call_with_retries(table, "describe_table").get("Table")) is None:
             raise failures.bad_reply(table, "it describes no table")
@@ -55,7 +51,6 @@ class Original:
         return f"{self.arn}, keyed by {keys}{_server(endpoint)}"
 
     def key_of(self, item: Item) -> Key:
-        """Returns the values of the item's partition key and sort key."""
         partition_key, *sort_key = (item[name] for name in self.key_types)
         return partition_key, sort_key[0] if sort_key else None
 
@@ -66,7 +61,6 @@ class Original:
         ]
 
     def pages(self) -> Iterator[list[Item]]:
-        """Yields every item, a page at a time, from a scan with consistent reads."""
         params: dict[str, Any] = {"ConsistentRead": True}
         while True:
             items, last = page_of(self._table, call_with_retries(self._table, "scan", **params))
@@ -76,7 +70,6 @@ class Original:
             params["ExclusiveStartKey"] = last
 
     def get(self, key: Key) -> Item | None:
-        """Returns the item from a consistent read, or ``None`` if there is no such item."""
         try:
             wire = encode_item(dict(zip(self.key_types, key, strict=False)))
             reply = call_with_retries(self._table, "get_item", Key=wire, ConsistentRead=True)

@@ -1,8 +1,4 @@
-"""Stores a copy of a DynamoDB table in PostgreSQL. ``Database`` describes each public method.
-
-Each item is one row, with the item itself as ``jsonb``. PostgreSQL can't store the character NUL,
-so U+FFFD is stored in its place. This module needs psycopg, from the extra ``postgres``.
-"""
+"""Stores a copy in PostgreSQL, which can't hold the character NUL, so U+FFFD takes its place."""
 
 import contextlib
 import hashlib
@@ -16,15 +12,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from dynapoll._util.text import quoted
 from dynapoll.errors import InputError
-from dynapoll.mirror.database import (
-    MARKER,
-    Changes,
-    Database,
-    Row,
-    identifier,
-    normalised,
-    to_json,
-)
+from dynapoll.mirror.database import MARKER, Changes, Database, Row, identifier, normalised, to_json
 from dynapoll.mirror.original import Item, Key
 
 _COLUMN_TYPES = {"S": "text", "N": "numeric", "B": "bytea"}
@@ -40,8 +28,7 @@ _DEFAULTS = {
     "tcp_user_timeout": 60_000,
     "fallback_application_name": "dynapoll mirror",
 }
-# These make the server notice as quickly that we have vanished, so that it frees our lock for a
-# standby.
+# These make the server notice as quickly that we have vanished, and free our lock for a standby.
 _SESSION = {"tcp_keepalives_idle": 30, "tcp_keepalives_interval": 10, "tcp_keepalives_count": 3}
 # An advisory lock's key is two numbers, and this is the first for all of ours. It spells "dyna".
 _LOCK_CLASS = 0x64796E61
@@ -51,10 +38,9 @@ _POOL_WAIT = 2
 
 
 class Postgres(Database):
-    """A connection to a copy in PostgreSQL.
+    """The primary key is a hash of the item's keys, which together can be too long for an index.
 
-    The primary key is a hash of the item's keys, which together can be too long for an index. The
-    copy's lock is an advisory lock on the connection that writes, so a mirror that has lost its
+    The copy's lock is an advisory lock on the connection that writes, so a mirror that has lost its
     lock has also lost the means to write.
     """
 
@@ -64,7 +50,6 @@ class Postgres(Database):
         self._params = _parse(address)
         place = ":".join(str(self._params[p]) for p in ("host", "port") if p in self._params)
         super().__init__(f"postgresql://{place}/{self._params.get('dbname', '')}", table, key_types)
-        self._closing = contextlib.ExitStack()
 
     def connect(self, *, read_only: bool) -> None:
         self._db = self._closing.enter_context(contextlib.closing(self._open()))
@@ -87,8 +72,7 @@ class Postgres(Database):
             for setting, value in _SESSION.items():
                 self.execute("SELECT set_config($1, $2, false)", setting, str(value))
         # The lock is named after the table and the schema that has it, or will have. The user's
-        # first schema won't do, because two users can reach the same table by different search
-        # paths.
+        # first schema won't do, because two users can reach one table by different search paths.
         [(schema,)] = self.execute(
             "SELECT coalesce(min(nspname::text), current_schema()) FROM pg_class "
             "JOIN pg_namespace ON pg_namespace.oid = relnamespace "
@@ -124,9 +108,6 @@ class Postgres(Database):
             if select.select([other], [], [], _POOL_WAIT)[0] and (got := other.pgconn.get_result()):
                 return bool(got.ntuples) and got.get_value(0, 0) == b"%d" % ours
         return False
-
-    def close(self) -> None:
-        self._closing.close()
 
     def execute(self, statement: str, *params: object) -> Sequence[Any]:
         with self._db.transaction() if self._db.read_only else contextlib.nullcontext():
@@ -230,7 +211,6 @@ def _hash(key: Key) -> bytes:
 
 
 def _json_without_nul(value: object) -> str:
-    """Returns the value as JSON, with U+FFFD in place of each NUL."""
     text = to_json(value).decode()
     if "\\u0000" not in text:
         return text

@@ -1,8 +1,4 @@
-"""Stores a copy of a DynamoDB table in a SQLite file. ``Database`` describes each public method.
-
-Each item is one row, with the item itself as JSON text. Other programs can query the file while the
-mirror writes to it.
-"""
+"""Stores a copy in a SQLite file, which other programs can query while the mirror writes to it."""
 
 import contextlib
 import os
@@ -32,11 +28,7 @@ _BUSY_TIMEOUT = 60
 
 
 class Sqlite(Database):
-    """A connection to a copy in a SQLite file.
-
-    The item's keys are the primary key. The copy's lock is a file beside the database. Each SQL
-    table has its own, so several mirrors can share one database.
-    """
+    """Each copy's lock is its own file beside the database, so mirrors can share a database."""
 
     _errors = (sqlite3.Error, OSError)
 
@@ -45,7 +37,6 @@ class Sqlite(Database):
         self._path = Path(os.path.realpath(os.path.expanduser(path)))
         # SQLite ignores the case of a table's name, so the lock must too.
         self._lock_path = Path(f"{self._path}-{quote(table.lower(), safe='')}")
-        self._closing = contextlib.ExitStack()
         self._primary_key = ", ".join(["partition_key", "sort_key"][: len(self._key_types)])
 
     def connect(self, *, read_only: bool) -> None:
@@ -62,9 +53,6 @@ class Sqlite(Database):
             # last few commits, but it undoes their rows and their position together.
             self.execute("PRAGMA journal_mode = WAL")
             self.execute("PRAGMA synchronous = NORMAL")
-
-    def close(self) -> None:
-        self._closing.close()
 
     def execute(self, statement: str, *params: object) -> Sequence[Any]:
         named = {str(number): value for number, value in enumerate(params, 1)}

@@ -1,8 +1,6 @@
 """Turns the arguments of ``dynapoll mirror`` into a database, and the name of a SQL table in it.
 
-The command's TARGET is a ``postgresql://`` address or the path of a SQLite file, and ``--into``
-names the table. An address can hold a password, so no error here quotes anything that looks like
-one.
+An address can hold a password, so no error here quotes anything that looks like one.
 """
 
 import re
@@ -22,10 +20,7 @@ _ADDRESS = re.compile(r"://|:.*@|\b(password|dbname|host)\s*=", re.IGNORECASE | 
 
 
 def database_at(target: str, table: str, key_types: Iterable[str]) -> Database:
-    """Returns the database that ``target`` names, without connecting to it.
-
-    Raises ``InputError`` if ``target`` is neither a PostgreSQL address nor a file's path.
-    """
+    """Returns the database at a PostgreSQL address or a SQLite path, without connecting to it."""
     target = target.strip()
     if POSTGRES.match(target):
         require("postgres", "A copy in PostgreSQL")
@@ -41,11 +36,7 @@ def database_at(target: str, table: str, key_types: Iterable[str]) -> Database:
 
 
 def sql_name(into: str | None, table_name: str) -> str:
-    """Returns the name of the copy's SQL table. Raises ``InputError`` if ``into`` is unusable.
-
-    That is ``into`` if it was given. Otherwise it is the DynamoDB table's name, changed so that it
-    can be typed in SQL without quotes.
-    """
+    """Returns ``into``, or else the table's name in a form that SQL takes without quotes."""
     if into is None:
         name = re.sub("[^a-z0-9]", "_", table_name.rpartition("/")[2].lower())
         return re.sub("^(?=[0-9]|sqlite_|pg_)", "_", name)[:_MOST_NAME_BYTES]

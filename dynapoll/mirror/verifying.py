@@ -1,8 +1,6 @@
-"""Compares a SQL copy with its DynamoDB table, for ``dynapoll mirror --verify``. It changes
-neither.
+"""Compares a SQL copy with its DynamoDB table, for ``mirror --verify``. It changes neither.
 
-Writers may be changing the table meanwhile, and a *mirror* (the process that updates the copy) may
-be running. So a difference doesn't yet prove a fault:
+Writers and a mirror may be running meanwhile, so a difference doesn't yet prove a fault:
 
 1. The whole copy is read, and then the whole table. A key on which they disagree is a *suspect*.
 2. If a mirror is running, it may simply not have had the latest write. So the comparison waits
@@ -30,16 +28,13 @@ from dynapoll.mirror.original import Key, Original
 # How many times the suspects are read again. An item that is changed and changed back can fool one
 # recheck, but is unlikely to fool two.
 _RECHECKS = 2
-# A mirror knows DynamoDB's time only in whole seconds, so it can overstate its progress by a
-# second.
+# A mirror knows DynamoDB's time only in whole seconds, so it can overstate its progress by one.
 _CLOCK_ERROR = 1
 # The seconds between reads of the mirror's progress, while waiting for it to catch up.
 _POLL_EVERY = 0.2
 
 
 class Finding(enum.Enum):
-    """What is wrong with one key: its row is missing from the copy, is extra, or is different."""
-
     MISSING = "missing"
     EXTRA = "extra"
     DIFFERENT = "different"
@@ -48,11 +43,7 @@ class Finding(enum.Enum):
 
 
 class Verification:
-    """One comparison of a copy with its table. Raises ``InputError`` if there is no such copy.
-
-    It keeps each row's key and digest in a temporary SQLite file, so its memory doesn't grow with
-    the table.
-    """
+    """One comparison. It keeps keys and digests in a temporary file, so its memory doesn't grow."""
 
     def __init__(self, original: Original, database: Database, bookkeeping: Bookkeeping) -> None:
         self._original, self._database, self._bookkeeping = original, database, bookkeeping
@@ -67,9 +58,8 @@ class Verification:
     ) -> Iterator[tuple[Finding, Key]]:
         """Runs the comparison, and yields a finding and a key for each row that doesn't match.
 
-        ``on_page`` is called after each page of the table's scan. ``timeout`` is the most seconds
-        to wait, each time, for a running mirror to catch up. Raises ``SourceError`` if the mirror
-        takes longer, or if it is still backfilling (copying the stored items).
+        ``on_page`` is called after each page of the table's scan. Raises ``SourceError`` if a
+        running mirror is backfilling, or takes over ``timeout`` seconds to catch up.
         """
         if self.is_live:
             self._refuse_if_backfilling()
