@@ -257,8 +257,9 @@ def test_whatever_could_leave_a_live_row_unmarked_is_refused(copy, settings, fil
     with pytest.raises(ConfigError, match=words):
         dynapoll.TablePoller(**EXACT | settings).subscribe(print, on_backfilled=print, **filters)
     if "workflow_id" not in filters:
+        config = dynapoll.load_config(**EXACT | settings)
         with pytest.raises(ConfigError, match=words):
-            dynapoll.follow_table(on_backfilled=print, **EXACT | settings | filters)
+            dynapoll.follow_table(on_backfilled=print, config=config, **filters)
 
 
 def test_a_subscription_after_the_start_is_refused(copy):
