@@ -11,7 +11,7 @@ from unittest import mock
 
 import dynapoll
 from dynapoll.changes import ChangesPoller, Grant, create_app, open_change_log
-from dynapoll.checkpoints.stores.file import InFile
+from dynapoll.checkpoints.stores.file import FileStore
 from dynapoll.testing import EventRecorder
 from tests.benchmarks.feed import host, sample_task, without_syncing
 from tests.benchmarks.measure import report
@@ -72,13 +72,13 @@ def _size(item):
 @contextlib.contextmanager
 def _file_writes():
     """Gives a list, which gains the size of each write to a checkpoint's file."""
-    sizes, write = [], InFile._write
+    sizes, write = [], FileStore.write
 
-    def counted(self, what):
-        sizes.append(len(what.text))
-        write(self, what)
+    def counted(self, holder, text, *, is_whole):
+        sizes.append(len(text))
+        return write(self, holder, text, is_whole=is_whole)
 
-    with mock.patch.object(InFile, "_write", counted):
+    with mock.patch.object(FileStore, "write", counted):
         yield sizes
 
 

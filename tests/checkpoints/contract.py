@@ -8,7 +8,7 @@ import pytest
 
 from dynapoll import CheckpointError, StopReason, TablePoller, follow, follow_table
 from dynapoll.changes import ChangesPoller, Grant, create_app, open_change_log
-from dynapoll.checkpoints.shared import SharedStore
+from dynapoll.checkpoints.store import Store
 from dynapoll.testing import EventRecorder
 from tests.changes import conftest as feeds
 from tests.support.memory import Gate, stamps
@@ -66,7 +66,7 @@ class Fixtures:
 
         def crash(poller):
             with monkeypatch.context() as patch:
-                for store in SharedStore.__subclasses__():
+                for store in Store.__subclasses__():
                     patch.setattr(store, "release", lambda self, holder: False)
                 assert poller.stop_polling(20)
 

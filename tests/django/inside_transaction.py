@@ -270,7 +270,7 @@ def test_no_event_joins_a_batch_that_is_a_second_old():
 
 
 def test_a_batch_takes_its_first_event_however_long_it_took_to_begin(monkeypatch):
-    monkeypatch.setattr("dynapoll.django.batches._MOST_SECONDS", 0)
+    monkeypatch.setattr("dynapoll.django.transactions._MOST_SECONDS", 0)
     run(since=147)
     assert rows() == ALL[147:]
 

@@ -12,11 +12,13 @@ import pytest
 from click.testing import CliRunner
 
 import dynapoll
-from dynapoll.checkpoints.shared import SharedTarget
+from dynapoll.checkpoints.checkpoint import Standing
+from dynapoll.checkpoints.keeper import new_lease
+from dynapoll.checkpoints.store import Store, StoreMaker
 from dynapoll.cli import main
-from dynapoll.run.checkpoint import RunCheckpoint, Standing
 from tests.streams.conftest import read
 from tests.support import stream_hosts
+from tests.support.leases import HandKeeper
 from tests.support.memory import Gate
 from tests.support.servers import eventually
 from tests.support.stream import DAY, HOUR, Simulator
@@ -59,36 +61,43 @@ def behind(simulator):
     return behind
 
 
-class Handover(SharedTarget, RunCheckpoint):
-    """A shared checkpoint whose lease is won and lost when the test says so."""
+class Handover(Store, StoreMaker):
+    """A shared store, and its keeper, whose lease is won and lost when the test says so."""
 
-    is_kept = True
-    standing = Standing.STANDING_BY
+    name, is_shared = "by hand", True
 
-    def __init__(self, clock):
+    def __init__(self, clock, monkeypatch):
         self.can_load, self._clock = True, clock
+        self.text = self._last_lease = None
+        monkeypatch.setattr("dynapoll.run.loop.Keeper", self._make_keeper)
+
+    def _make_keeper(self, store, term, on_change, on_error):
+        self._keeper = HandKeeper(store, term, on_change, on_error)
+        self._keeper.lease = None
+        return self._keeper
 
     def become(self, standing):
-        self.standing = standing
-        self._listener.wake()
+        if standing is Standing.TO_LOAD:
+            self._last_lease = new_lease(1)
+        self._keeper.change_to(None if standing is Standing.STANDING_BY else self._last_lease)
         self._clock.advance(0)
 
-    def _checkpoint(self, state, term):
+    def _store(self):
         return self
 
-    def open(self, listener):
-        self._listener = listener
+    def read(self):
+        if not self.can_load:
+            raise dynapoll.SourceError("The store is down.")
+        return self.text
 
-    def admit(self):
-        return self.standing is Standing.CURRENT
+    def write(self, holder, text, *, is_whole):
+        self.text = text if is_whole else self.text + text
+        return True
 
-    def load(self):
-        if self.standing is Standing.TO_LOAD and self.can_load:
-            self.standing = Standing.CURRENT
-            return True
-        if self.standing is Standing.TO_LOAD:
-            self._listener.store_failed(dynapoll.SourceError("The store is down."))
-        return False
+
+@pytest.fixture
+def shared(clock, monkeypatch):
+    return Handover(clock, monkeypatch)
 
 
 def test_a_healthy_idle_run_stays_under_fifteen_seconds(simulator, start, clock, behind):
@@ -208,8 +217,7 @@ def test_a_quiet_shards_rollover_is_never_behind(simulator, start, clock, stack,
     assert (max(seen) < 60, poller.stats.behind < 20) == (True, True)
 
 
-def test_a_standby_claims_nothing_until_it_has_loaded_the_checkpoint(start, write, clock):
-    shared = Handover(clock)
+def test_a_standby_claims_nothing_until_it_has_loaded_the_checkpoint(start, write, clock, shared):
     poller = start(lambda event: 1 / 0, checkpoint=shared, retries="forever")
 
     def claims():
@@ -309,9 +317,10 @@ def said(caplog):
     return lines
 
 
-def test_the_log_tells_of_a_regained_lease_while_an_event_is_retried(start, write, clock, caplog):
+def test_the_log_tells_of_a_regained_lease_while_an_event_is_retried(
+    start, write, clock, caplog, shared
+):
     caplog.set_level(logging.INFO, "dynapoll")
-    shared = Handover(clock)
     start(lambda event: 1 / 0, checkpoint=shared, retries="forever")
     write(1)
     shared.become(Standing.TO_LOAD)
@@ -327,12 +336,12 @@ def test_the_log_tells_of_a_regained_lease_while_an_event_is_retried(start, writ
 
 
 def test_a_backfill_is_told_of_every_thirty_seconds_but_not_by_a_standby(
-    simulator, start, write, clock, caplog
+    simulator, start, write, clock, caplog, shared
 ):
     caplog.set_level(logging.INFO, "dynapoll")
     write(1), write(2, key=2)
     simulator.skew += 60
-    shared, calls = Handover(clock), []
+    calls = []
     start(
         lambda event: calls.append(event) or 1 / (len(calls) == 1),
         None,

@@ -10,8 +10,6 @@ import os
 import pytest
 
 import dynapoll
-from dynapoll.run.ledger import Call, Failed
-from dynapoll.run.source import Backfilled
 from tests.streams.test_delivery_model import Story
 from tests.support.sizes import cases
 from tests.support.stream import DAY, HOUR
@@ -22,6 +20,7 @@ class CopyStory(Story):
     def __init__(self, seed):
         # When each item of the table was last made, and the copy's rows with their generations.
         self.born, self.copy, self.generations = {}, {}, []
+        self.was_told_early = False
         super().__init__(seed)
         self.server.scan_size = 2
 
@@ -43,9 +42,9 @@ class CopyStory(Story):
         return driver
 
     def on_backfilled(self):
-        assert not self.driver.running
-        assert not self.driver.ledger.lot.stored
-        return Failed([ValueError()]) if self.failing & {0, 1} else Call.HANDLED
+        self.was_told_early |= bool(self.driver.running or self.driver.machine.lot.stored)
+        if self.failing & {0, 1}:
+            raise ValueError
 
     def write(self, count=None):
         for _ in range(count or self.chance.randint(1, 6)):
@@ -62,10 +61,10 @@ class CopyStory(Story):
         assert all(getattr(error, "code", "Gap") == "Gap" for error in driver.errors)
 
     def apply(self, done):
-        if isinstance(done, Backfilled):
-            self.generations.append(done.generation)
-            self.copy = {key: row for key, row in self.copy.items() if row[1] >= done.generation}
-            older = {key for key, at in self.born.items() if at < done.generation - 60}
+        if isinstance(done, int):
+            self.generations.append(done)
+            self.copy = {key: row for key, row in self.copy.items() if row[1] >= done}
+            older = {key for key, at in self.born.items() if at < done - 60}
             assert older <= self.copy.keys(), "the row of a live item is gone"
         elif done.action == "remove":
             self.copy.pop(done.timestamp, None)
@@ -92,6 +91,7 @@ class CopyStory(Story):
         self.write()
 
     def check(self):
+        assert not self.was_told_early
         assert {key: item for key, (item, _) in self.copy.items()} == self.table
         assert self.generations == sorted(set(self.generations))
         assert 0 < self.generations[-1] <= math.floor(self.time)

@@ -14,8 +14,7 @@ import pytest
 import dynapoll
 from dynapoll import StopReason
 from dynapoll.checkpoints import journal
-from dynapoll.run.checkpoint import Standing
-from dynapoll.run.ledger import Call, Failed
+from dynapoll.checkpoints.checkpoint import Standing
 from tests.support.memory import MemoryStore
 from tests.support.sizes import cases
 from tests.support.stream import Simulator
@@ -62,8 +61,10 @@ class Story:
 
     def handle(self, event):
         if event.timestamp in self.slow and self.chance.random() < 0.9:
-            return None
-        return Failed([ValueError()]) if event.timestamp in self.failing else Call.HANDLED
+            return False
+        if event.timestamp in self.failing:
+            raise ValueError
+        return True
 
     def write(self, count=None):
         for _ in range(count or self.chance.randint(1, 12)):
@@ -91,8 +92,8 @@ class Story:
         driver, end = self.driver, self.time + seconds
         for _ in range(steps or self.chance.randint(1, 150)):
             driver.run(end - self.time, steps=1)
-            keys = [entry.event.workflow_id for entry in driver.running]
-            assert len(set(keys)) == len(keys) <= driver.ledger.workers
+            keys = [event.workflow_id for event in driver.running]
+            assert len(set(keys)) == len(keys) <= driver.machine.sink.width
             if driver.closed or self.time >= end:
                 break
         self.events += driver.saved
@@ -112,10 +113,11 @@ class Story:
         """Another process has the checkpoint for a while. Then this one gets it back."""
         if (first := self.driver).machine.ending or not first.machine.stats.events:
             return
-        first.checkpoint.standing = Standing.STANDING_BY
+        first.checkpoint.keeper.lose()
         self.driver = self.new_run()
         self.work()
-        self.driver, first.checkpoint.standing = first, Standing.TO_LOAD
+        self.driver = first
+        first.checkpoint.keeper.gain()
         self.work(600, steps=1)
         while first.checkpoint.standing is not Standing.CURRENT and not first.machine.ending:
             self.work(600, steps=1)

@@ -285,7 +285,7 @@ def lines_run(function):
 
 def work_to_deliver(driver, count):
     """The lines that are run until this many more events have been delivered and saved."""
-    driver.checkpoint.is_checked = False
+    driver.store.is_checked = False
     count += len(driver.saved)
 
     def deliver():

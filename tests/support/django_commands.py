@@ -23,7 +23,7 @@ def only_on(*vendors):
 
 def end_batches_by_size_alone(monkeypatch):
     """On a busy machine, a batch could otherwise be ended by its age at any event."""
-    monkeypatch.setattr("dynapoll.django.batches._MOST_SECONDS", 60)
+    monkeypatch.setattr("dynapoll.django.transactions._MOST_SECONDS", 60)
 
 
 class Mirror(PollingCommand):

@@ -1,7 +1,7 @@
-"""Drives a real run of a table's poller one step at a time, on the test's own thread and clock.
+"""Drives a real run of a table one turn at a time, on the test's own thread and clock.
 
-The run comes from ``assemble``, and ``Run.take_step`` carries out every step. Only what would make
-a test slow or unrepeatable is replaced: the clock, the reader threads and the worker threads.
+The loop, the sinks and the checkpoint are the real ones. Only what would make a test slow or
+unrepeatable is replaced: the clock, and the threads of the readers, the workers and the lease.
 Whenever the run sleeps, the driver lets one request, reply or handler call go on, chosen by a
 seeded ``random.Random``. If there is none, it moves the time forward.
 """
@@ -14,16 +14,14 @@ from greenlet import getcurrent, greenlet
 
 from dynapoll import SourceError
 from dynapoll.checkpoints import journal
-from dynapoll.checkpoints.shared import SharedTarget
-from dynapoll.checkpoints.stores.custom import InUsersStore
-from dynapoll.run.assembly import assemble
-from dynapoll.run.calls import Calls
-from dynapoll.run.checkpoint import Standing
-from dynapoll.run.destination import Destination
-from dynapoll.run.ledger import Call
-from dynapoll.run.scheduler import ReadResult
-from dynapoll.sinks.policy import Action
+from dynapoll.checkpoints.store import Store
+from dynapoll.run.loop import Run
+from dynapoll.run.reading import Success
+from dynapoll.sinks.audience import Audience
+from dynapoll.sinks.callbacks import Callbacks
+from dynapoll.sinks.workers import with_workers
 from dynapoll.streams.source import TableSource
+from tests.support.leases import kept_by_hand
 
 _AT = datetime(2026, 1, 1, tzinfo=UTC)
 # How often time stops for a worker's call that is taking a while, to let it return.
@@ -34,50 +32,83 @@ class Driver:
     """One run, with a handler that the test supplies. ``machine`` is the ``Run`` itself.
 
     ``clock.time`` is the time, and ``chance`` chooses which request, reply or call goes on next.
-    Handled events are in ``unsaved`` until a save moves them to ``saved``.
+    Handled events, and the generations of ended backfills, are in ``unsaved`` until a save moves
+    them to ``saved``.
     """
 
     def __init__(self, config, store, clock, chance, **start):
         self.saved, self.unsaved, self.errors = [], [], []
-        # Returns the outcome of a call, or None for a call that is taking a while.
-        self.handler = lambda event: Call.HANDLED
-        self.on_backfilled = lambda: Call.HANDLED
-        # The entries whose calls have begun on a worker, and haven't returned.
+        # Returns True, or False for a call that is taking a while. It may raise.
+        self.handler = lambda event: True
+        self.on_backfilled = lambda: None
+        # The events whose calls have begun on a worker, and haven't returned.
         self.running = []
         # Seconds that the handler takes for each event, and that each request takes.
         self.handler_seconds = self.request_seconds = 0
         self.clock, self.chance = clock, chance
         # The limits of the present call of run(), and whether one has been reached.
-        self.end, self.most_events, self.must_pause = clock.time, None, False
+        self.end, self.must_pause, self._allowance = clock.time, False, math.inf
 
         readers, workers = _Readers(self), _Workers(chance)
-        with mock.patch.multiple(
-            "dynapoll.run.loop", Sender=readers.connect, Pool=lambda *_: workers
+        self.audience = audience = Audience(self, lambda: None, lambda: None)
+        # A run that a test drops must leave no thread behind.
+        audience.calls.watch = lambda name, stuck_after: None
+        self.store = _Appending(self, store)
+        with (
+            kept_by_hand(),
+            mock.patch("dynapoll.run.loop.Readers", readers.connect),
+            mock.patch("dynapoll.sinks.workers.Pool", lambda *_: workers),
         ):
-            self.machine = assemble(
-                TableSource(config, **start),
-                config,
-                _Handler(self),
-                _Target(self, store),
-                _Clock(self, readers, workers),
-            )
-        self.ledger, self.checkpoint = self.machine.ledger, self.machine.checkpoint
+            source, run_clock = TableSource(config, **start), _Clock(self, readers, workers)
+            self.machine = run = Run(source, config, self.store, run_clock, audience.calls)
+            callbacks = Callbacks(run, audience)
+            run.report = callbacks.report
+            run.attach(with_workers(run, callbacks))
+        self.checkpoint = run.checkpoint
+        audience.subscribe(self._handle, lambda error: self.errors.append(error), None, None)
+        audience.on_backfilled.attach(self._backfilled)
 
     @property
     def closed(self):
         return self.machine.closed.is_set
 
     def run(self, seconds, steps=20_000, most_events=None):
-        """Takes steps until the time is up, the steps are used or the run closes.
+        """Takes turns until the time is up, the steps are used or the run closes.
 
         With ``most_events``, it also returns part of the way through any page that has more.
         """
-        self.end, self.most_events, self.must_pause = self.clock.time + seconds, most_events, False
+        run, self.end, self.must_pause = self.machine, self.clock.time + seconds, False
         for _ in range(steps):
             if self.closed or self.must_pause:
                 return
-            if not self.machine.take_step():
-                self.machine.close_if_threadless()
+            self._allowance = math.inf if most_events is None else most_events
+            run.deadline = math.inf if self._allowance else -math.inf
+            if not run.is_open:
+                run.open()
+            elif not run.turn():
+                run.close()
+            self.must_pause |= not self._allowance and run.ledger.can_start
+
+    def _handle(self, event):
+        if self.machine.sink.width > 1:
+            self.running.append(event)
+            try:
+                while getcurrent().parent.switch() or not self.handler(event):
+                    pass
+            finally:
+                self.running.remove(event)
+        else:
+            self._allowance -= 1
+            if not self._allowance:
+                self.machine.deadline = -math.inf
+            self.clock.time += self.handler_seconds
+            while not self.handler(event):
+                self.clock.time += self.handler_seconds
+        self.unsaved.append(event)
+
+    def _backfilled(self, sender, generation):
+        self.on_backfilled()
+        self.unsaved.append(generation)
 
 
 class _Clock:
@@ -89,22 +120,23 @@ class _Clock:
     def now(self):
         return self._driver.clock.time
 
-    def wait_until(self, event, deadline):
+    def watch(self, waker):
+        pass
+
+    def sleep(self, waker, until, patience):
         if self._workers.advance() or self._readers.advance():
             return
         driver, now = self._driver, self.now()
         until = min(
-            math.inf if deadline is None else deadline,
-            self._readers.next_due(),
-            now + _CALL_SECONDS if self._workers.jobs else math.inf,
+            until, self._readers.next_due(), now + _CALL_SECONDS if self._workers.jobs else math.inf
         )
-        assert until != math.inf or not driver.checkpoint.admit(), "it would hang"
+        assert until != math.inf or not driver.checkpoint.keeper.lease, "it would hang"
         driver.clock.time = max(now, min(until, driver.end))
         driver.must_pause = until > driver.end
 
 
 class _Readers:
-    """Stands in for the ``Sender``. Making a request and passing on its reply are separate turns.
+    """Stands in for the ``Readers``. Making a request and passing on its reply are separate turns.
 
     Unlike the real one, it lets an unexpected exception fail the test, instead of being retried.
     """
@@ -141,7 +173,7 @@ class _Readers:
             return True
         send = self._requests.pop(index - len(self._replies))
         try:
-            self._replies.append((send, ReadResult(send.read.request(), _AT)))
+            self._replies.append((send, Success(send.read.request(), _AT)))
         except SourceError as error:
             self._replies.append((send, error))
         return True
@@ -173,97 +205,25 @@ class _Workers:
         return job.dead
 
 
-class _Unwatched(Calls):
-    def watch(self, stuck_after, is_over):
-        """Returns at once, so that a run which a test drops leaves no thread behind."""
+class _Appending(Store):
+    """Takes deltas as a file does, and checks that they add up to the run's whole state."""
 
+    name, is_checked = "in memory", True
 
-class _Handler(Destination):
-    """Gives events to the driver's ``handler``, and collects errors in its ``errors``."""
+    def __init__(self, driver, memory):
+        self._driver, self._memory = driver, memory
 
-    on_failure = Action.STOP
+    def read(self):
+        self._driver.unsaved = []
+        return self._memory.load()
 
-    def __init__(self, driver):
-        self._driver, self.calls = driver, _Unwatched()
-        # How many more events of this page may be handled before the driver must pause.
-        self._allowance = math.inf
-
-    def deliver(self, entries):
-        most = self._driver.most_events
-        self._allowance = math.inf if most is None else most
-        self.call_each(entries, self.report)
-
-    def call(self, entry):
+    def write(self, holder, text, *, is_whole):
         driver = self._driver
-        if self.run.ledger.workers > 1:
-            return self._call_on_worker(entry)
-        if self._allowance == 0:
-            driver.must_pause = True
-            return Call.NOT_MADE
-        self._allowance -= 1
-        outcome = self._record(entry.event, driver.handler(entry.event))
-        driver.clock.time += driver.handler_seconds
-        return outcome or Call.NOT_MADE
-
-    def call_on_backfilled(self, call):
-        return self._record(call, self._driver.on_backfilled())
-
-    def report(self, error):
-        self._driver.errors.append(error)
-
-    def wrap_up(self):
-        self.run.checkpoint.close()
-
-    def _call_on_worker(self, entry):
-        driver, outcome = self._driver, None
-        driver.running.append(entry)
-        while outcome is None:
-            getcurrent().parent.switch()
-            outcome = driver.handler(entry.event)
-        driver.running.remove(entry)
-        return self._record(entry.event, outcome)
-
-    def _record(self, subject, outcome):
-        if outcome is Call.HANDLED:
-            self._driver.unsaved.append(subject)
-        return outcome
-
-
-class _Target(SharedTarget):
-    def __init__(self, driver, store):
-        self._driver, self._store = driver, store
-
-    def _checkpoint(self, state, lease):
-        return _Appending(self._driver, self._store, state)
-
-
-class _Appending(InUsersStore):
-    """Saves deltas as a file does, and checks that they add up to the run's whole state.
-
-    A test can set its ``standing``, as if it were shared.
-    """
-
-    _takes_deltas = is_checked = True
-    standing = Standing.TO_LOAD
-
-    def __init__(self, driver, store, state):
-        super().__init__(store, state)
-        self._driver = driver
-
-    def load(self):
-        self.open(self._driver.machine)
-        self.standing, self._driver.unsaved = Standing.CURRENT, []
+        if not driver.checkpoint.keeper.lease or holder != driver.checkpoint.keeper.lease.me:
+            return False
+        self._memory.save(text := text if is_whole else self._memory.load() + text)
+        if self.is_checked and journal.parse(text).state != driver.machine.state.snapshot():
+            raise SystemExit("The deltas don't add up.")  # The run would only report an Exception.
+        driver.saved += driver.unsaved
+        driver.unsaved = []
         return True
-
-    def admit(self):
-        return self.standing is Standing.CURRENT
-
-    def save(self):
-        if self.admit():
-            super().save()
-            self._driver.saved += self._driver.unsaved
-            self._driver.unsaved = []
-
-    def _write(self, write):
-        self._store.save(text := write.text if write.is_whole else self._store.load() + write.text)
-        assert not self.is_checked or journal.parse(text).state == self._source.snapshot()

@@ -66,7 +66,9 @@ def test_the_timeout_is_checked_inside_a_page_too(memory, monkeypatch):
     memory.put(1, 2)
     with follow("wf", timeout=30) as events:
         next(events)
-        monkeypatch.setattr("dynapoll.sinks.loop.real_monotonic", lambda: real_monotonic() + 31)
+        monkeypatch.setattr(
+            "dynapoll.sinks.foreground.real_monotonic", lambda: real_monotonic() + 31
+        )
         with pytest.raises(TimeoutError):
             next(events)
 

@@ -1,41 +1,52 @@
-"""The scheduler, driven by hand through any order of events: no threads, no I/O."""
+"""A run's loop, turned by hand through any order of events: no threads, no I/O."""
 
 from datetime import UTC, datetime
+from math import inf
+from unittest import mock
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from dynapoll import Config, SourceError, StopReason
-from dynapoll.config.parts import Pace
-from dynapoll.run.checkpoint import RunCheckpoint, Standing
-from dynapoll.run.lanes import MOST_READS, Send
-from dynapoll.run.ledger import Call, Ledger
-from dynapoll.run.scheduler import Do, Phase, ReadResult, Report, Scheduler, Sleep
-from dynapoll.run.source import CaughtUp, End, Page, Read, Wait
-from dynapoll.sinks.policy import Action, Policy
+from dynapoll.checkpoints.checkpoint import Standing
+from dynapoll.checkpoints.store import Store
+from dynapoll.run.lanes import MOST_READS
+from dynapoll.run.loop import Run
+from dynapoll.run.reading import Success
+from dynapoll.run.sink import Call, Sink
+from dynapoll.run.source import CaughtUp, End, Page, Read, Source, Wait
+from tests.support.leases import kept_by_hand
 from tests.support.sizes import cases
 
 AT = datetime(2026, 1, 1, tzinfo=UTC)
-# Which phases may follow each. The scheduler sometimes passes through READING without a step.
-MAY_FOLLOW = {
-    Phase.NEW: {Phase.LOADING},
-    Phase.LOADING: {Phase.READING, Phase.CLOSED},
-    Phase.DELIVERING: {Phase.SAVING, Phase.CLOSED},
-}
 
 
-class Queues:
+class Queues(Source):
     """A source with a queue of events for each lane. A reply is the length of the queue."""
 
-    mark_progress = owed_call = None
+    name = default_start = "queues"
+    lanes, identity = (), {"workflow": name}
 
     def __init__(self, lanes):
         self.lanes = [f"lane {number}" for number in range(lanes)]
         self.stored = {lane: [] for lane in self.lanes}
-        self.heard_of, self.reason, self.last_reads = [], None, set()
-        self._next = dict.fromkeys(self.lanes, 0)
+        self.heard_of = []
+        self.start_over()
+
+    def start_over(self):
+        self.restore({})
+
+    def restore(self, state):
+        self.reason, self.last_reads = None, set()
+        self._next = dict.fromkeys(self.lanes, 0) | state
         self._steps = {lane: self._plan(lane) for lane in self.lanes}
+
+    def snapshot(self):
+        return self._next.copy()
+
+    def carry_on(self, previous):
+        raise NotImplementedError
 
     def _plan(self, lane):
         while True:
@@ -66,151 +77,152 @@ class Queues:
         self.reason, self.last_reads = self.reason or reason, set()
 
 
-class Leased(RunCheckpoint):
-    """A shared checkpoint, whose standing and failures the test sets."""
+class Driver(Sink, Store):
+    """Is a run's clock, readers, sink and store, and checks what the loop asks of each.
 
-    is_kept, standing = True, Standing.CURRENT
+    A reload undoes what was delivered and not saved, as a transaction would.
+    """
 
-    def __init__(self, batch):
-        self.batch, self.stored, self.is_down = batch, {}, False
-        self.admitted = 0
+    name, is_shared, is_watched = "by hand", True, False
 
-    def admit(self):
-        self.admitted += 1
-        return self.standing is Standing.CURRENT and self.admitted <= (self.batch or self.admitted)
-
-
-class Driver:
-    may_follow, may_rest_in = MAY_FOLLOW, (Phase.HOLDING,)
-
-    def __init__(self, lanes=1, checkpoint=None, **settings):
-        self.source, self.heard, self.now = Queues(lanes), True, 0.0
-        self.machine = Scheduler(
-            self.source,
-            Ledger(Policy.of(Config(), Action.STOP)),
-            Pace.of(Config(**settings)),
-            lambda: self.heard,
-            checkpoint or RunCheckpoint(),
-        )
+    def __init__(self, lanes=1, **settings):
+        self.source, self.heard, self.time = Queues(lanes), True, 0.0
         self.in_flight, self.delivered, self.reports, self.sent_at = [], [], [], []
-        self.unsaved = False
+        self.text, self.committed, self.is_down, self.retry_at = None, 0, False, 0
+        # The most events that may be taken between two commits, and how many have been.
+        self.most_events, self.taken = None, 0
+        self.save_seconds, self.asleep_until, self.faults = 0, None, []
+        with kept_by_hand(), mock.patch("dynapoll.run.loop.Readers", lambda _, answer: self):
+            self.machine = Run(self.source, Config(**settings), self, self)
+        self.machine.report = self._report
+        self.machine.attach(self)
+        self.machine.open()
 
-    def write(self, lane):
+    def check(self, condition, what):
+        if not condition:
+            self.faults.append(what)  # The loop would catch an AssertionError.
+
+    def check_may_work(self):
+        self.check(not self.machine.ending, "it worked after the end")
+        self.check(self.machine.checkpoint.standing is Standing.CURRENT, "it had no lease")
+        self.check(self.time >= self.retry_at, "it didn't pause")
+
+    def now(self):
+        return self.time
+
+    def watch(self, waker):
+        pass
+
+    def sleep(self, waker, until, patience):
+        is_stuck = not self.heard or not self.machine.checkpoint.keeper.lease
+        self.check(until < inf or self.in_flight or is_stuck, "it would hang")
+        self.asleep_until = until
+
+    def send(self, send, threads_needed):
+        self.check_may_work()
+        self.check(len(self.delivered) == self.committed, "it read before it had committed")
+        self.check(send.lane not in [s.lane for s, _ in self.in_flight], "a lane had two reads")
+        self.in_flight.append((send, send.read.request()))
+        self.sent_at.append((send.lane.name, self.time))
+        self.check(len(self.in_flight) <= MOST_READS, "too many reads")
+
+    def dismiss(self):
+        pass
+
+    def has_listeners(self):
+        return self.heard
+
+    def take(self, entries):
+        self.check_may_work()
+        self.check(self.heard, "nobody was listening")
+        if self.taken == self.most_events:
+            return Call.NOT_MADE
+        self.taken += 1
+        self.delivered += [entry.event for entry in entries]
+        return Call.HANDLED
+
+    def backfilled(self, generation):
+        raise NotImplementedError
+
+    def commit(self, save):
+        self.taken = 0
+        save()
+
+    def read(self):
+        if self.is_down:
+            raise SourceError("down", code="Store")
+        del self.delivered[self.committed :]
+        return self.text
+
+    def write(self, holder, text, *, is_whole):
+        if self.is_down and not self.machine.ending:
+            raise SourceError("down", code="Store")
+        self.text, self.committed = text if is_whole else self.text + text, len(self.delivered)
+        self.time += self.save_seconds
+        return True
+
+    def _report(self, error):
+        if error.code == "Store":
+            self.retry_at = self.time + error.retry_in
+        else:
+            self.reports.append(error)
+
+    def store(self, lane):
         name = self.source.lanes[lane % len(self.source.lanes)]
         self.source.stored[name].append((name, len(self.source.stored[name])))
 
-    def step(self, most_events=None):
-        machine = self.machine
-        before, ended = machine.phase, machine.ending is not None
-        step = machine.next_step(self.now)
-        assert machine.phase in self.may_follow.get(before, set(Phase) - {Phase.NEW, Phase.LOADING})
-        assert not ended or step in {Do.LOAD, Do.CLOSE}
-        match step:
-            case Send(lane, read):
-                assert not self.unsaved
-                assert lane not in [send.lane for send, _ in self.in_flight]
-                self.in_flight.append((step, read.request()))
-                self.sent_at.append((lane.name, self.now))
-                assert len(self.in_flight) <= MOST_READS
-            case Do.DELIVER:
-                assert self.heard
-                for count, entry in enumerate(machine.hand_out(lambda: self.now)):
-                    if count == most_events:
-                        machine.settle(entry, Call.NOT_MADE, self.now)
-                        break
-                    self.delivered.append(entry.event)
-                    machine.settle(entry, Call.HANDLED, self.now)
-                    self.unsaved = True
-            case Do.SAVE:
-                self.unsaved = False
-            case Report(error):
-                self.reports.append(error)
-            case Sleep(until):
-                assert until is None or until > self.now
-                assert until or self.in_flight or machine.phase in self.may_rest_in, "it would hang"
-        return step
+    def turn(self):
+        """Returns the time until which the run would then sleep, or ``None`` if it is awake."""
+        self.asleep_until = None
+        if not (self.machine.closed.is_set or self.machine.turn()):
+            self.machine.close()
+        assert self.faults == []
+        return self.asleep_until
+
+    def settle_down(self):
+        while self.turn() is None:
+            pass
 
     def answer(self, index=0, error=None):
         send, value = self.in_flight.pop(index % len(self.in_flight))
-        self.machine.answer(send, error or ReadResult(value, AT))
+        self.machine._answer(send, error or Success(value, AT))
 
     def run(self, seconds, fails=lambda lane: None):
-        """Answer each read at once, until the time is up or the run closes."""
-        end = self.now + seconds
-        while (step := self.step()) is not Do.CLOSE:
-            if isinstance(step, Sleep) and self.in_flight:
+        """Answers each read at once, until the time is up or the run closes."""
+        end = self.time + seconds
+        while not self.machine.closed.is_set:
+            if (until := self.turn()) is not None and self.in_flight:
                 self.answer(0, fails(self.in_flight[0][0].lane.name))
-            elif isinstance(step, Sleep):
-                if step.until is None or step.until > end:
+            elif until is not None:
+                if until > end:
                     return
-                self.now = step.until
+                self.time = until
 
     def times(self, lane="lane 0"):
         return [now for name, now in self.sent_at if name == lane]
 
 
-class SharedDriver(Driver):
-    """A reload undoes what was delivered and not saved, as a transaction would."""
-
-    may_follow = dict.fromkeys(Phase, frozenset(Phase) - {Phase.NEW})
-    may_rest_in = (Phase.HOLDING, Phase.STANDING_BY)
-
-    def __init__(self, batch=None, **settings):
-        self.kept, self.retry_at = Leased(batch), 0
-        super().__init__(checkpoint=self.kept, **settings)
-
-    def step(self, most_events=None):
-        kept, count, was_unsaved = self.kept, len(self.delivered), self.unsaved
-        is_first, step = self.machine.phase is Phase.NEW, super().step(most_events)
-        if isinstance(step, Send) or step in (Do.DELIVER, Do.SAVE):
-            assert kept.standing is Standing.CURRENT
-            assert self.now >= self.retry_at
-        if step is Do.DELIVER:
-            assert not was_unsaved
-            assert len(self.delivered) - count <= (kept.batch or len(self.delivered))
-        elif isinstance(step, Report) and step.error.code == "Store":
-            self.retry_at = self.now + self.reports.pop().retry_in
-        elif step in (Do.LOAD, Do.SAVE) and kept.is_down and not is_first:
-            self.unsaved = was_unsaved
-            self.machine.tell(SourceError("down", code="Store"), pause=True)
-        elif step is Do.SAVE:
-            kept.stored, kept.admitted = self.source._next.copy(), 0
-        elif step is Do.LOAD and kept.standing is Standing.TO_LOAD:
-            self._reload()
-        return step
-
-    def _reload(self):
-        source, stored = self.source, self.kept.stored
-        source._next = {lane: stored.get(lane, 0) for lane in source.lanes}
-        source._steps = {lane: source._plan(lane) for lane in source.lanes}
-        source.reason, source.last_reads = None, set()
-        self.delivered = [event for event in self.delivered if event[1] < source._next[event[0]]]
-        self.kept.standing, self.unsaved = Standing.CURRENT, False
-        self.machine.start_over()
-
-
 class Life(RuleBasedStateMachine):
-    new_driver = Driver
-
     @initialize(
         lanes=st.sampled_from([1, 2, MOST_READS + 3]),
         idle_timeout=st.sampled_from([None, 5]),
         stop_on_permanent_error=st.booleans(),
     )
     def begin(self, **settings):
-        self.driver = self.new_driver(**settings)
+        self.driver = Driver(**settings)
         self.machine = self.driver.machine
         self.owed, self.first_ending, self.crashed, self.failures = [], None, False, []
 
     @rule(lanes=st.lists(st.integers(0, 20), min_size=1, max_size=4))
     def write(self, lanes):
         for lane in lanes:
-            self.driver.write(lane)
+            self.driver.store(lane)
 
-    @rule(steps=st.integers(1, 25), most_events=st.sampled_from([None, None, 0, 1]))
+    @rule(steps=st.integers(1, 25), most_events=st.sampled_from([None, None, 0, 1, 2]))
     def work(self, steps, most_events):
+        self.driver.most_events = most_events
         for _ in range(steps):
-            self.driver.step(most_events)
+            self.driver.turn()
         self.first_ending = self.first_ending or self.machine.ending
 
     @precondition(lambda self: self.driver.in_flight)
@@ -222,7 +234,7 @@ class Life(RuleBasedStateMachine):
 
     @rule(seconds=st.sampled_from([0.5, 4, 60]))
     def pass_time(self, seconds):
-        self.driver.now += seconds
+        self.driver.time += seconds
 
     @rule(heard=st.sampled_from([True, True, False]))
     def listen(self, heard):
@@ -245,12 +257,12 @@ class Life(RuleBasedStateMachine):
         if not hasattr(self, "driver"):
             return
         driver = self.driver
-        driver.heard = True
+        driver.heard, driver.most_events = True, None
         if not self.machine.ending:
             self.finish()
         driver.run(1000)
         ending = self.machine.ending
-        assert self.machine.phase is Phase.CLOSED
+        assert self.machine.closed.is_set
         if self.crashed:
             assert str(ending.error) == "crash"
         elif self.first_ending:
@@ -265,29 +277,22 @@ class Life(RuleBasedStateMachine):
 
 
 class SharedLife(Life):
-    new_driver = SharedDriver
-
-    @rule(batch=st.sampled_from([None, 1, 2]))
-    def set_batch(self, batch):
-        self.driver.kept.batch = batch
-
-    @rule(standing=st.sampled_from([Standing.STANDING_BY, Standing.TO_LOAD]))
-    def lose_or_retake(self, standing):
-        self.driver.kept.standing = standing
+    @rule(is_lost=st.booleans())
+    def lose_or_retake(self, is_lost):
+        keeper = self.machine.checkpoint.keeper
+        keeper.lose() if is_lost else keeper.gain()
 
     @rule(is_down=st.booleans())
     def break_or_mend_the_store(self, is_down):
-        self.driver.kept.is_down = is_down
+        self.driver.is_down = is_down
 
     def teardown(self):
         if hasattr(self, "driver"):
-            kept = self.driver.kept
-            kept.is_down = False
-            if kept.standing is Standing.STANDING_BY:
-                kept.standing = Standing.TO_LOAD
-            self.failures = (
-                self.driver.source.heard_of
-            )  # A reload voids those that were on the way.
+            self.driver.is_down = False
+            if not self.machine.checkpoint.keeper.lease:
+                self.machine.checkpoint.keeper.gain()
+            # A reload voids the failures that were on their way.
+            self.failures = self.driver.source.heard_of
         super().teardown()
 
 
@@ -313,8 +318,7 @@ def test_backoff_survives_weeks_of_failures_and_leaves_the_sources_error_alone()
 
 def test_replies_that_wait_their_turn_count_against_the_limit_and_no_lane_starves():
     driver = Driver(lanes=3 * MOST_READS)
-    while not isinstance(driver.step(), Sleep):
-        pass
+    driver.settle_down()
     driver.heard = False
     while driver.in_flight:
         driver.answer()
@@ -327,10 +331,9 @@ def test_replies_that_wait_their_turn_count_against_the_limit_and_no_lane_starve
 
 def test_a_finish_during_a_read_that_then_fails_still_earns_a_try_at_once():
     driver = Driver()
-    while not isinstance(driver.step(), Sleep):
-        pass
+    driver.settle_down()
     driver.machine.finish()
-    driver.step()
+    driver.turn()
     driver.answer(error=SourceError("down"))
     driver.run(0)
     assert driver.machine.ending.reason is StopReason.FINISHED
@@ -351,7 +354,7 @@ def test_a_quiet_interval_doubles_but_wakes_for_work_that_is_due():
     def plan():
         while True:
             yield Read(int, id)
-            yield CaughtUp((due := next(dues)) and driver.now + due)
+            yield CaughtUp((due := next(dues)) and driver.time + due)
 
     driver.source._steps["lane 0"] = plan()
     driver.run(600)
@@ -360,10 +363,12 @@ def test_a_quiet_interval_doubles_but_wakes_for_work_that_is_due():
 
 def test_a_slow_save_is_not_idleness():
     driver = Driver(idle_timeout=5)
-    driver.write(0)
-    while (step := driver.step()) is not Do.SAVE:
-        if isinstance(step, Sleep):
-            driver.answer()
-    driver.now += 60
-    driver.run(4.9)
+    driver.settle_down()
+    driver.store(0)
+    driver.run(0)
+    driver.save_seconds = 60
+    driver.run(1)
+    assert (len(driver.delivered), driver.time > 60) == (1, True)
+    driver.save_seconds = 0
+    driver.run(4.4)
     assert driver.source.reason is None
