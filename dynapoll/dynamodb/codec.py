@@ -7,9 +7,10 @@ reading a backlog takes, so msgspec parses the values into small structs, which 
 
 import json
 from base64 import b64encode
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
+from contextlib import suppress
 from decimal import Context, Decimal, DecimalException, Inexact
-from typing import Any, TypedDict
+from typing import Any, Generic, TypedDict, TypeVar
 
 import msgspec
 
@@ -17,75 +18,81 @@ from dynapoll._util.text import quoted
 from dynapoll.errors import InputError
 
 Wire = dict[str, Any]
+T = TypeVar("T")
 
 # The keys under which a reply has its items, once decoded or while still JSON.
 DECODED, UNDECODED = "DecodedItems", "UndecodedItems"
 
 _MAX_DEPTH = 32
 _DIGITS = Context(prec=38, traps=[Inexact])
-# How many items are parsed together. A whole page's values would spill out of the CPU's cache.
-_CHUNK = 100
 
 
 class Scalar(msgspec.Struct, gc=False, forbid_unknown_fields=True):
-    """A wire value that is text or a number.
-
-    Many tables have nothing else, and a struct with fewer members is quicker to make.
-    """
+    """A wire value that is text or a number. Exactly one member is set, also in the subclasses."""
 
     S: str | None = None
     N: str | None = None
 
 
-class Value(Scalar):
-    """A wire value of any type. Exactly one member is set."""
+class _JsonValue(Scalar):
+    """A wire value of a type that JSON has too."""
+
+    M: "Mapping[str, _JsonValue] | None" = None
+    L: "Sequence[_JsonValue] | None" = None
+    BOOL: bool | None = None
+    NULL: bool | None = None
+
+
+class Value(_JsonValue):
+    """A wire value of any type."""
 
     M: "dict[str, Value] | None" = None
     L: "list[Value] | None" = None
-    BOOL: bool | None = None
-    NULL: bool | None = None
     B: bytes | None = None
     SS: set[str] | None = None
     NS: list[str] | None = None
     BS: set[bytes] | None = None
 
 
-class _Page(TypedDict, total=False):
+class _Page(TypedDict, Generic[T], total=False):
     """A query's or a scan's reply. Every member is kept, since a user's botocore hooks see it."""
 
-    Items: list[msgspec.Raw]
+    Items: list[T]
     LastEvaluatedKey: Any
     ConsumedCapacity: Any
     Count: Any
     ScannedCount: Any
 
 
-_parse_page = msgspec.json.Decoder(_Page).decode
-_parse_scalars = msgspec.json.Decoder(list[dict[str, Scalar]]).decode
-_parse_values = msgspec.json.Decoder(list[dict[str, Value]]).decode
+_split = msgspec.json.Decoder(_Page[msgspec.Raw]).decode
+_parse_scalars = msgspec.json.Decoder(_Page[dict[str, Scalar]]).decode
+_parse_json_values = msgspec.json.Decoder(_Page[dict[str, _JsonValue]]).decode
+_parse_values = msgspec.json.Decoder(_Page[dict[str, Value]]).decode
+
+
+def _parse(body: bytes) -> _Page[Any]:
+    """Parse a page into the smallest struct that fits, since each member costs time to set."""
+    for parse in _parse_scalars, _parse_json_values:
+        with suppress(msgspec.ValidationError):
+            return parse(body)
+    return _parse_values(body)
 
 
 def decode_page(body: bytes) -> Wire:
     """Parse a query's reply, and move its decoded ``Items`` to the key ``DECODED``."""
-    page = split_page(body)
-    return {DECODED: decode_items(page.pop(UNDECODED)), **page}
+    page = _parse(body)
+    return {DECODED: [unwrap_item(item) for item in page.pop("Items")], **page}
 
 
 def split_page(body: bytes) -> Wire:
     """Parse a reply, but leave each item as JSON under ``UNDECODED``, to take far less memory."""
-    page = _parse_page(body)
+    page = _split(body)
     return {UNDECODED: page.pop("Items"), **page}
 
 
 def decode_items(undecoded: list[msgspec.Raw]) -> list[dict[str, Any]]:
-    items = list[dict[str, Any]]()
-    for start in range(0, len(undecoded), _CHUNK):
-        chunk = b"[%b]" % b",".join(undecoded[start : start + _CHUNK])
-        try:
-            items += map(unwrap_item, _parse_scalars(chunk))
-        except msgspec.ValidationError:
-            items += map(unwrap_item, _parse_values(chunk))
-    return items
+    page = _parse(b'{"Items": [%b]}' % b",".join(undecoded))
+    return [unwrap_item(item) for item in page["Items"]]
 
 
 def decode_item(wire: Wire) -> dict[str, Any]:
@@ -106,25 +113,26 @@ def unwrap_item(item: dict[str, Any]) -> dict[str, Any]:
     return item
 
 
-def _unwrap(value: Scalar) -> Any:
+def _unwrap(value: Any) -> Any:
     if value.S is not None:
         return value.S
     if value.N is not None:
         return number(value.N)
-    if isinstance(value, Value):
+    if isinstance(value, _JsonValue):
         if value.M is not None:
             return unwrap_item(value.M)
         if value.L is not None:
             return [element.S or _unwrap(element) for element in value.L]
         if value.BOOL is not None:
             return value.BOOL
+        if value.NULL is not None:
+            return None
+    if isinstance(value, Value):
         if value.NS is not None:
             return set(map(number, value.NS))
         for plain in value.B, value.SS, value.BS:
             if plain is not None:
                 return plain
-        if value.NULL is not None:
-            return None
     raise ValueError("a value has no DynamoDB type")
 
 
