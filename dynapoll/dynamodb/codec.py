@@ -7,7 +7,7 @@ reading a backlog takes, so msgspec parses the values into small structs, which 
 
 import json
 from base64 import b64encode
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from decimal import Context, Decimal, DecimalException, Inexact
 from typing import Any, Generic, TypedDict, TypeVar
@@ -25,6 +25,7 @@ DECODED, UNDECODED = "DecodedItems", "UndecodedItems"
 
 _MAX_DEPTH = 32
 _DIGITS = Context(prec=38, traps=[Inexact])
+_NO_TYPE = "a value has no DynamoDB type"
 
 
 class Scalar(msgspec.Struct, gc=False, forbid_unknown_fields=True):
@@ -68,6 +69,8 @@ _split = msgspec.json.Decoder(_Page[msgspec.Raw]).decode
 _parse_scalars = msgspec.json.Decoder(_Page[dict[str, Scalar]]).decode
 _parse_json_values = msgspec.json.Decoder(_Page[dict[str, _JsonValue]]).decode
 _parse_values = msgspec.json.Decoder(_Page[dict[str, Value]]).decode
+# This is as exact as int(), at any size, and takes half the time.
+_parse_int = msgspec.json.Decoder(int).decode
 
 
 def _parse(body: bytes) -> _Page[Any]:
@@ -81,7 +84,7 @@ def _parse(body: bytes) -> _Page[Any]:
 def decode_page(body: bytes) -> Wire:
     """Parse a query's reply, and move its decoded ``Items`` to the key ``DECODED``."""
     page = _parse(body)
-    return {DECODED: [unwrap_item(item) for item in page.pop("Items")], **page}
+    return {DECODED: [_unwrap(item, item.items()) for item in page.pop("Items")], **page}
 
 
 def split_page(body: bytes) -> Wire:
@@ -92,7 +95,7 @@ def split_page(body: bytes) -> Wire:
 
 def decode_items(undecoded: list[msgspec.Raw]) -> list[dict[str, Any]]:
     page = _parse(b'{"Items": [%b]}' % b",".join(undecoded))
-    return [unwrap_item(item) for item in page["Items"]]
+    return [_unwrap(item, item.items()) for item in page["Items"]]
 
 
 def decode_item(wire: Wire) -> dict[str, Any]:
@@ -100,40 +103,47 @@ def decode_item(wire: Wire) -> dict[str, Any]:
 
 
 def decode(wire: Wire) -> Any:
-    return _unwrap(msgspec.convert(wire, Value))
+    return decode_item({"value": wire})["value"]
 
 
 def unwrap_item(item: dict[str, Any]) -> dict[str, Any]:
     """Replace each ``Value`` with what it stands for, in place."""
-    # Much of a backlog's time is spent here, so the two commonest types skip the call.
-    for name, value in item.items():
-        item[name] = value.S or (
-            int(value.N) if value.N and value.N.isdecimal() else _unwrap(value)
-        )
+    _unwrap(item, item.items())
     return item
 
 
-def _unwrap(value: Any) -> Any:
-    if value.S is not None:
-        return value.S
-    if value.N is not None:
-        return number(value.N)
-    if isinstance(value, _JsonValue):
-        if value.M is not None:
-            return unwrap_item(value.M)
-        if value.L is not None:
-            return [element.S or _unwrap(element) for element in value.L]
-        if value.BOOL is not None:
-            return value.BOOL
-        if value.NULL is not None:
-            return None
+def _unwrap(members: Any, pairs: Iterable[tuple[Any, Scalar]]) -> Any:
+    """Unwrap a map or a list in place, given each of its names or indexes with the value there."""
+    # Much of a backlog's time is spent here, so the common types take no further call.
+    for at, value in pairs:
+        if value.S is not None:
+            members[at] = value.S
+        elif (text := value.N) is not None:
+            try:
+                members[at] = number(text) if "." in text else _parse_int(text)
+            except msgspec.DecodeError:  # It has a spelling such as 1E3 or 007.
+                members[at] = number(text)
+        elif not isinstance(value, _JsonValue):
+            raise ValueError(_NO_TYPE)
+        elif value.M is not None:
+            members[at] = _unwrap(value.M, value.M.items())
+        elif value.L is not None:
+            members[at] = _unwrap(value.L, enumerate(value.L))
+        elif value.BOOL is not None or value.NULL is not None:
+            members[at] = value.BOOL
+        else:
+            members[at] = _set_or_bytes(value)
+    return members
+
+
+def _set_or_bytes(value: _JsonValue) -> object:
     if isinstance(value, Value):
         if value.NS is not None:
             return set(map(number, value.NS))
         for plain in value.B, value.SS, value.BS:
             if plain is not None:
                 return plain
-    raise ValueError("a value has no DynamoDB type")
+    raise ValueError(_NO_TYPE)
 
 
 def number(text: str) -> int | Decimal:
