@@ -7,7 +7,7 @@ reading a backlog takes, so msgspec parses the values into small structs, which 
 
 import json
 from base64 import b64encode
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from decimal import Context, Decimal, DecimalException, Inexact
 from typing import Any, Generic, TypedDict, TypeVar
@@ -84,7 +84,8 @@ def _parse(body: bytes) -> _Page[Any]:
 def decode_page(body: bytes) -> Wire:
     """Parse a query's reply, and move its decoded ``Items`` to the key ``DECODED``."""
     page = _parse(body)
-    return {DECODED: [_unwrap(item, item.items()) for item in page.pop("Items")], **page}
+    _unwrap(page["Items"])
+    return {DECODED: page.pop("Items"), **page}
 
 
 def split_page(body: bytes) -> Wire:
@@ -94,8 +95,9 @@ def split_page(body: bytes) -> Wire:
 
 
 def decode_items(undecoded: list[msgspec.Raw]) -> list[dict[str, Any]]:
-    page = _parse(b'{"Items": [%b]}' % b",".join(undecoded))
-    return [_unwrap(item, item.items()) for item in page["Items"]]
+    items = _parse(b'{"Items": [%b]}' % b",".join(undecoded))["Items"]
+    _unwrap(items)
+    return items
 
 
 def decode_item(wire: Wire) -> dict[str, Any]:
@@ -108,32 +110,35 @@ def decode(wire: Wire) -> Any:
 
 def unwrap_item(item: dict[str, Any]) -> dict[str, Any]:
     """Replace each ``Value`` with what it stands for, in place."""
-    _unwrap(item, item.items())
+    _unwrap([item])
     return item
 
 
-def _unwrap(members: Any, pairs: Iterable[tuple[Any, Scalar]]) -> Any:
-    """Unwrap a map or a list in place, given each of its names or indexes with the value there."""
-    # Much of a backlog's time is spent here, so the common types take no further call.
-    for at, value in pairs:
-        if value.S is not None:
-            members[at] = value.S
-        elif (text := value.N) is not None:
-            try:
-                members[at] = number(text) if "." in text else _parse_int(text)
-            except msgspec.DecodeError:  # It has a spelling such as 1E3 or 007.
-                members[at] = number(text)
-        elif not isinstance(value, _JsonValue):
-            raise ValueError(_NO_TYPE)
-        elif value.M is not None:
-            members[at] = _unwrap(value.M, value.M.items())
-        elif value.L is not None:
-            members[at] = _unwrap(value.L, enumerate(value.L))
-        elif value.BOOL is not None or value.NULL is not None:
-            members[at] = value.BOOL
-        else:
-            members[at] = _set_or_bytes(value)
-    return members
+def _unwrap(containers: list[Any]) -> None:
+    """Unwrap the members of these maps and lists, and of those inside them, in place."""
+    # Much of a backlog's time is spent here. So this takes many items at once, and what is nested
+    # goes on a list for a second pass, instead of taking a call of its own.
+    nested: list[Any] = []
+    for members in containers:
+        for at, value in members.items() if type(members) is dict else enumerate(members):
+            if value.S is not None:
+                members[at] = value.S
+            elif (text := value.N) is not None:
+                try:
+                    members[at] = number(text) if "." in text else _parse_int(text)
+                except msgspec.DecodeError:  # It has a spelling such as 1E3 or 007.
+                    members[at] = number(text)
+            elif type(value) is Scalar:
+                raise ValueError(_NO_TYPE)
+            elif (inner := value.L if value.M is None else value.M) is not None:
+                members[at] = inner
+                nested.append(inner)
+            elif value.BOOL is not None or value.NULL is not None:
+                members[at] = value.BOOL
+            else:
+                members[at] = _set_or_bytes(value)
+    if nested:
+        _unwrap(nested)
 
 
 def _set_or_bytes(value: _JsonValue) -> object:

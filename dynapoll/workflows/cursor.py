@@ -152,18 +152,20 @@ class Cursor:
         return step
 
     def _delivered(self, event: DynamoDbEvent) -> None:
-        """Records that an event has been handled. The last held event sets the outcome."""
-        position, key = self._position, event.timestamp
-        if position.held and key in position.held:
-            del position.held[key]
-            if not position.held and decides(key, position.decided_by):
-                # The settings may have changed since an earlier run held this event.
-                position.outcome = StopReason(outcome_of(event, self._config) or COMPLETED)
-                position.decided_by = key
-        elif position.seen and key < position.seen[-1]:
-            insort(position.seen, key)
+        seen, key = self._position.seen, event.timestamp
+        if seen and key < seen[-1]:
+            insort(seen, key)
         else:
-            position.seen.append(key)
+            seen.append(key)
+
+    def _delivered_held(self, event: DynamoDbEvent) -> None:
+        """The last held event sets the outcome."""
+        position, key = self._position, event.timestamp
+        del position.held[key]
+        if not position.held and decides(key, position.decided_by):
+            # The settings may have changed since an earlier run held this event.
+            position.outcome = StopReason(outcome_of(event, self._config) or COMPLETED)
+            position.decided_by = key
 
     def finish(self, reason: StopReason, now: float) -> None:
         """Asks for a closing sweep that begins after this call, and then an end with ``reason``.
@@ -254,7 +256,7 @@ class Cursor:
             # Receivers get copies. If one changes an event and then fails, the event is still held,
             # and the checkpoint must save it as it was read.
             copies = [copy.deepcopy(position.held[key]) for key in sorted(position.held)]
-            yield Page(copies, self._delivered)
+            yield Page(copies, self._delivered_held)
         reason = position.outcome or self._finish_reason
         assert reason is not None
         yield End(reason)

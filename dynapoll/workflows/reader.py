@@ -32,7 +32,7 @@ def read(
     if not keys:
         return QueryReply(keys, (), more)
     bounds = [bound for bound in (query.after, query.through) if bound is not None]
-    kinds = set(map(KINDS.get, map(type, [*keys, *bounds])))
+    kinds = set(map(KINDS.get, set(map(type, keys + bounds))))
     if len(kinds) > 1 or None in kinds:
         raise failures.wrong_keys(table, f"the values of {quoted(sort_key)} aren't of one key type")
     if query.keys_only:

@@ -70,6 +70,31 @@ def test_numbers_are_exact_and_whole_ones_are_int(text):
     assert type(value) is (int if Fraction(text).denominator == 1 else Decimal)
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["007", "+1", "-0", "1E3", "1.0", ".5", "1E-3", "1.00000000000000000001", str(2**64 + 1)],
+)
+def test_a_number_is_exact_however_it_is_spelt(text):
+    value = codec.decode({"L": [{"N": text}]})[0]
+    assert Fraction(value) == Fraction(text)
+    assert type(value) is (int if Fraction(text).denominator == 1 else Decimal)
+
+
+@pytest.mark.parametrize("beside", ["text", [None], {1}])
+def test_a_page_with_a_value_of_no_type_is_refused(beside):
+    body = json.dumps({"Items": [{"a": codec.encode(beside), "b": {}}]}).encode()
+    with pytest.raises(ValueError, match="no DynamoDB type"):
+        codec.decode_page(body)
+
+
+@pytest.mark.parametrize("last", ["", {"a": [False, None, {}]}, [{"a": {b"x"}}]])
+def test_a_page_is_whole_when_only_its_last_item_has_a_rarer_type(last):
+    items = [{"a": 1}, {"a": "b"}, {"a": last}]
+    body = json.dumps({"Items": [as_sent(codec.encode_item(item)) for item in items]}).encode()
+    assert codec.decode_page(body)[codec.DECODED] == items
+    assert codec.decode_items(codec.split_page(body)[codec.UNDECODED]) == items
+
+
 def test_a_page_that_is_cut_anywhere_is_refused():
     body = b'{"LastEvaluatedKey":{"k":{"N":"1"}},"Items":[{"k":{"S":"a"}},{"k":{"N":"1"}}]}'
     assert codec.decode_page(body)[codec.DECODED] == [{"k": "a"}, {"k": 1}]
