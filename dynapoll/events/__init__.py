@@ -5,13 +5,14 @@ key values, which can be text, numbers or bytes.
 """
 
 import json
-import os
+import re
 from base64 import b64decode
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, TypeAlias, TypeVar
 
 import attrs
+import msgspec
 
 from dynapoll._util.text import printable, quoted
 from dynapoll.config import Config
@@ -26,6 +27,7 @@ KINDS = {int: "number", Decimal: "number", str: "text", bytes: "binary"}
 KEY_TYPES = {"S": "text", "N": "a number", "B": "bytes, or Base64 text"}
 REMOVALS = frozenset({"remove", "expire"})
 _MAX_ID_BYTES = 2048
+_encode = msgspec.json.Encoder(decimal_format="number", order="deterministic").encode
 
 
 @attrs.frozen
@@ -87,7 +89,7 @@ class DynamoDbEvent:
     def to_json(self) -> str:
         """Return the item as one line of JSON, in which numbers keep every digit.
 
-        Sets become sorted lists, and binary values become Base64 text.
+        Names are sorted, sets become sorted lists, and binary values become Base64 text.
         """
         return to_json(self.data)
 
@@ -317,19 +319,15 @@ def check_workflow_id(workflow_id: object) -> None:
 
 
 def to_json(value: object) -> str:
-    return _encode(value).replace(f'"{_BARE}', "").replace(f'{_BARE}"', "")
-
-
-def _stand_in(value: Decimal | bytes | set[Any]) -> object:
-    if isinstance(value, Decimal):
-        return f"{_BARE}{value}{_BARE}"
-    return to_base64(value) if isinstance(value, bytes) else sorted(value)
-
-
-# json can't write a Decimal as a number. So it is written as text between two copies of this random
-# marker, which no item can contain, and then the markers and the quotes are removed.
-_BARE = os.urandom(16).hex()
-_encode = json.JSONEncoder(default=_stand_in, check_circular=False).encode
+    """Return one line of JSON in printable ASCII, with exact numbers and sorted names and sets."""
+    try:
+        text = msgspec.json.format(_encode(value), indent=0).decode()
+    except UnicodeEncodeError:  # msgspec refuses text that has half of a surrogate pair.
+        return json.dumps(_plain(value), sort_keys=True)
+    if text.isascii() and "\x7f" not in text:
+        return text
+    # msgspec leaves these characters as they are, and some of them can steer a terminal.
+    return re.sub(r"[^ -~]+", lambda match: json.dumps(match[0])[1:-1], text)
 
 
 def _plain(value: object) -> object:

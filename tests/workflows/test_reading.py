@@ -148,6 +148,13 @@ def test_events_are_typed_and_odd_items_are_delivered_as_they_are(table):
         call.late = True
 
 
+@pytest.mark.parametrize("text", ["plain", "\x7f", "\x1b\x9b\u202e é😀\\", "half \ud800"])
+def test_an_item_as_json_is_one_line_of_printable_ascii(text):
+    data = {"z": {text: text}, "a": {Decimal("1.5"), 1}}
+    line = dynapoll.DynamoDbEvent("wf", 1, None, data).to_json()
+    assert line == json.dumps({"a": [1, 1.5], "z": {text: text}})
+
+
 def test_every_value_comes_back_and_converts_without_losing_a_digit(table):
     long = Decimal("0.12345678901234567890123456789012345678")
     fields = {
