@@ -4,11 +4,10 @@ Widths are counted in cells, which are the terminal's columns. A character takes
 ``len`` won't do. Control characters are escaped first, so that an item can't steer the terminal.
 """
 
-import bisect
 from collections.abc import Iterator
-from itertools import takewhile
+from os.path import commonprefix
 
-from wcwidth import wcswidth
+from wcwidth import clip, ljust, wcswidth
 
 from dynapoll._util.text import printable
 
@@ -40,16 +39,15 @@ class Column:
         A longer text keeps both its ends. If an earlier text had the same ends, it keeps the part
         where the two differ instead.
         """
-        if wcswidth(text := printable(text)) <= most:
+        if (size := wcswidth(text := printable(text))) <= most:
             return text
         if len(self._shortened) > _MOST_REMEMBERED:
             self._shortened.clear()
         head = _start(text, (most - 1) // 3)
-        short = f"{head}…{_start(text[::-1], most - 1 - wcswidth(head))[::-1]}"
+        short = f"{head}…{clip(text, size - (most - 1 - wcswidth(head)), size).lstrip(' ')}"
         shared = -1
         while (other := self._shortened.setdefault(short, text)) != text:
-            same = takewhile(lambda pair: pair[0] == pair[1], zip(text, other, strict=False))
-            before, shared = shared, len(list(same))
+            before, shared = shared, len(commonprefix([text, other]))  # noqa: RUF071
             if shared <= before:
                 break
             start = max(shared - _CONTEXT, 0)
@@ -62,7 +60,7 @@ def fit(text: str, width: int) -> str:
     text = printable(text[: width * 2 + 1])
     if wcswidth(text) > width:
         text = _start(text, width - 1) + "…" * (width > 0)
-    return text + " " * (width - wcswidth(text))
+    return ljust(text, width)
 
 
 def wrap(text: str, width: int) -> Iterator[str]:
@@ -77,6 +75,5 @@ def wrap(text: str, width: int) -> Iterator[str]:
 
 
 def _start(text: str, width: int) -> str:
-    """Returns as much of the start of the text as fits in ``width`` cells."""
-    lengths = range(1, min(len(text), width * 2) + 1)
-    return text[: bisect.bisect(lengths, width, key=lambda length: wcswidth(text[:length]))]
+    # Where a wide character only half fits, clip() gives a space.
+    return clip(text[: width * 2], 0, max(width, 0)).rstrip(" ")
