@@ -2,7 +2,7 @@
 
 The file is the one that the variable ``DYNAPOLL_CONFIG`` names, or else ``dynapoll.json`` in the
 working directory. If there is neither, a few settings are taken from the folder ``.agentify``,
-where the tool Agentify keeps its own configuration. ``loader.py`` checks the values.
+where the tool Agentify keeps its own configuration.
 """
 
 import json
@@ -30,11 +30,7 @@ _AGENTIFY = {
 
 
 def file_layers() -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yields the groups of settings that the files hold, each with the file's name for errors.
-
-    A later group overrides an earlier one. Raises ``ConfigError`` if a file can't be read or isn't
-    a JSON object, and if the file that ``DYNAPOLL_CONFIG`` names is missing.
-    """
+    """Yields the files' layers of settings, lowest priority first."""
     named = unquoted(os.environ.get("DYNAPOLL_CONFIG", "")).strip()
     if "://" in named:
         raise ConfigError(f"DYNAPOLL_CONFIG must be a file's path, not {shown(named)}.")

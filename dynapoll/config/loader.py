@@ -95,10 +95,7 @@ def _load(wanted: Container[str], arguments: Mapping[str, Any]) -> Config:
 
 
 def resolve(config: Config | None, settings: Mapping[str, Any]) -> Config:
-    """Returns the ``Config`` that a public function's ``config=None, **settings`` stand for.
-
-    That is ``config``, or else the settings in force, with ``settings`` overriding either.
-    """
+    """Returns the ``Config`` that a public function's ``config=None, **settings`` stand for."""
     if config is None:
         return load_config(**settings)
     if not isinstance(config, Config):
@@ -133,10 +130,7 @@ def _written_layers(wanted: Container[str]) -> Iterator[Layer]:
 
 
 def _name_meant_by(name: str) -> str | None:
-    """Returns the known name that ``name`` seems to be a mistake for, or ``None``.
-
-    It may be misspelt, cut short (``table``) or added to (``region_name``).
-    """
+    """The name may be misspelt, cut short (``table``) or added to (``region_name``)."""
     known = {setting: setting for setting in SETTINGS}
     known |= {_normalise(variable.removeprefix(_PREFIX)): variable for variable in _OTHER_VARIABLES}
     close = difflib.get_close_matches(name, known, n=1, cutoff=_TYPO_LIKENESS)
@@ -151,12 +145,7 @@ def _normalise(written: object) -> str:
 def read_written(
     layer: Mapping[str, Any], origin: str, wanted: Container[str] = SETTINGS
 ) -> dict[str, Any]:
-    """Parses a layer that a person wrote, in a file, a variable or Django's settings.
-
-    Names may have capitals and hyphens, and a blank value counts as not set. Only the settings in
-    ``wanted`` are parsed and returned. Raises ``ConfigError``, naming ``origin``, for an unknown
-    name, a name that is given twice, or a wrong value.
-    """
+    """Parses a layer that a person wrote: names may have capitals and hyphens, or no value."""
     normalised = {}
     for written, value in layer.items():
         name = _normalise(written)
@@ -170,7 +159,6 @@ def read_written(
 
 
 def _parse_layer(layer: Mapping[str, Any], origin: str) -> dict[str, Any]:
-    """Parses each value of a layer, and drops those where ``None`` means "not set"."""
     return {
         name: parse(name, value, origin)
         for name, value in layer.items()

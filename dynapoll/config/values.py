@@ -29,10 +29,6 @@ _MAY_BE_THOUSANDS = re.compile(r"(?<![0-9.])[1-9][0-9]{0,2}\.[0-9]{3}(?![0-9])")
 _QUOTES = "\"'\u201c\u201d\u2018\u2019"
 _QUOTED = re.compile(r"\"([^\"]*)\"|'([^']*)'|\u201c([^\u201d]*)\u201d|\u2018([^\u2019]*)\u2019")
 _ACTIONS = ("insert", "modify", "remove", "expire")
-_KEY_FORMATS = (
-    *("seconds", "milliseconds", "microseconds", "nanoseconds"),
-    *("iso", "ulid", "uuid7", "opaque"),
-)
 # The words that turn a setting off, or that stand for an empty list.
 _OFF = {"none", "null", "off", "never"}
 # The longest time allowed: about 31 years, which is well within what a thread can wait for.
@@ -66,17 +62,16 @@ def shown(value: object) -> str:
 def _float(value: object) -> float:
     """Returns the value as a float. A non-number gives NaN, which fails every range check."""
     if isinstance(value, bool) or not isinstance(value, int | float | Decimal | str):
-        return float("nan")
+        return math.nan
     try:
         return float(value)
     except (ValueError, OverflowError):
-        return float("nan")
+        return math.nan
 
 
 def _whole(value: object) -> float:
-    """Returns the value if it is plainly a whole number, or else NaN."""
     is_plain = (number := _float(value)).is_integer() and not _MAY_BE_THOUSANDS(str(value))
-    return number if is_plain else float("nan")
+    return number if is_plain else math.nan
 
 
 def _duration(value: object) -> float:
@@ -177,22 +172,12 @@ def session(value: object) -> object:
     return value
 
 
-def optional(parse: Parser) -> Parser:
-    """Returns a parser like ``parse`` that also accepts ``None``."""
-    return lambda value: None if value is None else parse(value)
-
-
 def or_off(parse: Parser) -> Parser:
-    """Returns a parser like ``parse`` that turns ``None`` and words like "off" into ``None``."""
     return lambda value: None if str(value).strip().lower() in _OFF else parse(value)
 
 
 def _items(value: object) -> list[object]:
-    """Returns the members of a list-valued setting.
-
-    The value may be a collection, a single member, a JSON array, or text that is separated by
-    commas or semicolons.
-    """
+    """Takes a collection, one member, a JSON array, or text with commas or semicolons."""
     if isinstance(value, list | tuple | set | frozenset):
         return list(value)
     if not isinstance(value, str):
@@ -209,7 +194,6 @@ def _items(value: object) -> list[object]:
 
 
 def delays(value: object) -> tuple[float, ...]:
-    """Parses a list of lengths of time, and returns them in ascending order without repeats."""
     if isinstance(value, str):
         for member in re.split(r"[,;]", value):
             if re.search(r"[A-Za-z] +[0-9]", member) and not math.isnan(_duration(member)):
@@ -238,16 +222,13 @@ def actions(value: object) -> tuple[str, ...]:
     return tuple(action for action in _ACTIONS if action in given)
 
 
-def on_gap(value: object) -> str:
-    if (word := str(value).strip().lower()) not in {"stop", "skip", "backfill"}:
-        raise ValueError("stop, skip or backfill")
-    return word
+def one_of(*words: str) -> Parser:
+    def parse(value: object) -> str:
+        if (word := str(value).strip().lower()) not in words:
+            raise ValueError(f"{', '.join(words[:-1])} or {words[-1]}")
+        return word
 
-
-def on_failure(value: object) -> str:
-    if (word := str(value).strip().lower()) not in {"skip", "stop", "park"}:
-        raise ValueError("skip, stop or park")
-    return word
+    return parse
 
 
 def retries(value: object) -> int | str:
@@ -268,9 +249,3 @@ def lease(value: object) -> float:
     if not 1 <= (number := _duration(value)) <= _MAX_SECONDS:
         raise ValueError("1 s or more, since it is renewed three times over in that time")
     return number
-
-
-def key_format(value: object) -> str:
-    if (word := str(value).strip().lower()) not in _KEY_FORMATS:
-        raise ValueError(f"one of {', '.join(_KEY_FORMATS)}")
-    return word

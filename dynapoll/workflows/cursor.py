@@ -6,8 +6,7 @@ the cursor also reads earlier keys again, and fetches any item whose key it hasn
 I/O and has no threads or clock: it yields queries, and is given their replies and the time.
 ``docs/delivery.md`` describes the same algorithm for users.
 
-The work is split between two *lanes*. A lane is a sequence of steps with at most one query in
-flight, and each lane is written as a generator, called a *plan* (see ``run/plans.py``).
+The work is split between two lanes, each written as a plan (``run/plans.py``).
 
 - The *poll* lane reads the items above the highest key seen so far.
 - The *look-back* lane reads only keys, at or below that one. Each range that it reads is a *check*.
@@ -16,10 +15,9 @@ flight, and each lane is written as a generator, called a *plan* (see ``run/plan
   (``spot_checks.py``).
 
 The *floor* is the key at or below which the cursor no longer looks. It starts at ``since``, and
-rises as old keys are forgotten. A *terminal event* is one whose type ends the workflow. It is
-*held*, which means read but not yet delivered, until a *closing sweep* has found every event that
-was stored before it. Whichever lane learns that the run is ending makes that sweep, and the other
-lane stops.
+rises as old keys are forgotten. A terminal event is *held*, which means read but not yet delivered,
+until a *closing sweep* has found every event that was stored before it. Whichever lane learns that
+the run is ending makes that sweep, and the other lane stops.
 
 These things are always true:
 
@@ -47,7 +45,6 @@ from typing import Any
 import attrs
 
 from dynapoll.config import Config
-from dynapoll.config.parts import LookBack
 from dynapoll.errors import SourceError
 from dynapoll.events import DynamoDbEvent
 from dynapoll.run.plans import Plan, PlanLane
@@ -77,9 +74,7 @@ class Cursor:
 
     The caller asks ``next_step`` what a lane should do, and gives each query's reply or failure to
     ``lanes[lane]``. Only one thread uses a cursor at a time, and the plans take turns only at a
-    ``yield``, so there is no lock. The module's docstring lists what is always true.
-
-    ``position`` is where an earlier run left off, and the cursor changes it in place.
+    ``yield``, so there is no lock. The cursor changes ``position`` in place.
     """
 
     def __init__(
@@ -92,16 +87,15 @@ class Cursor:
         self.pending_start = pending_start
         self.lanes = {POLL: PlanLane(self._poll()), LOOK_BACK: PlanLane(self._look_back())}
         self._config = config
-        self._settings = settings = LookBack.of(config)
         self._position = position or WorkflowPosition()
-        self._rechecks = Rechecks(settings.recheck_after)
+        self._rechecks = Rechecks(config.recheck_after)
         # The previous run's unfinished re-checks, kept here until ``_resume`` schedules them.
         self._inherited_rechecks = self._position.awaiting_recheck
         # Only a poll that worked sets this, so that no look-back starts during an outage.
         self._look_back_is_due = False
         # True once the look-back has read the first page of this run's first sweep.
         self._has_looked_back = False
-        self._spot_checks = SpotChecks(settings)
+        self._spot_checks = SpotChecks(config)
         # The ranges that the look-back is reading. It reads one page of each in turn, so that a
         # long sweep doesn't delay a re-check.
         self._checks: list[KeyRange] = []
@@ -136,7 +130,7 @@ class Cursor:
         return position
 
     def next_step(self, lane: str, now: float) -> Any:
-        """Returns a lane's next step: a ``Query`` to send, or an engine step such as ``Page``.
+        """Returns a lane's next step: a ``Query`` to send, or a step such as ``Page``.
 
         The same query is returned until it has been answered, with a lower limit if the lane has
         been throttled. Once one lane is ending the run, the other is only told to wait.
@@ -159,7 +153,6 @@ class Cursor:
             seen.append(key)
 
     def _delivered_held(self, event: DynamoDbEvent) -> None:
-        """The last held event sets the outcome."""
         position, key = self._position, event.timestamp
         del position.held[key]
         if not position.held and decides(key, position.decided_by):
@@ -175,12 +168,11 @@ class Cursor:
         self._finish_reason = self._finish_reason or reason
         self._sweep_again = True
         if self._close_at is None:
-            self._close_at, self._closing_lane = now + self._settings.linger, POLL
+            self._close_at, self._closing_lane = now + self._config.linger, POLL
 
     # The plans of the two lanes, and the ending that they share.
 
     def _poll(self) -> Plan[None]:
-        """Reads and delivers the items above the highest key seen, until the run is ending."""
         self._resume()
         while self.pending_start is not None and self._close_at is None:
             # Only a stored key shows what ``since`` means in this table. While the workflow is
@@ -205,8 +197,7 @@ class Cursor:
                 yield from self._wait_for_look_back(lambda: not self._has_looked_back)
                 if self._close_at is not None:
                     break
-            if reply.keys:
-                yield from self._deliver_new(reply)
+            yield from self._deliver_new(reply)
             del reply  # Free the page, which can take megabytes, before waiting or reading on.
             if more is not None:
                 # Let the floor catch up, or a long backlog would fill the memory with keys.
@@ -216,7 +207,6 @@ class Cursor:
         yield from self._close()
 
     def _look_back(self) -> Plan[None]:
-        """Reads the checks that are due and raises the floor, until the run is ending."""
         while self._close_at is None:
             if self._look_back_is_due and not self.lanes[POLL].failing:
                 self._look_back_is_due = False
@@ -269,7 +259,7 @@ class Cursor:
         if position.outcome is not None:
             self._close_at = self._now
         elif position.held:
-            self._close_at = self._now + self._settings.linger
+            self._close_at = self._now + self._config.linger
         awaiting_recheck, self._inherited_rechecks = self._inherited_rechecks, None
         if awaiting_recheck is not None:
             self._rechecks.add(awaiting_recheck.after, awaiting_recheck.through, self._now)
@@ -298,29 +288,25 @@ class Cursor:
         return reply.more is None and all(key <= key_range.through for key in reply.keys)
 
     def _schedule_look_back(self) -> None:
-        """After a poll has worked, queues any spot check, and lets the look-back start if due."""
-        spot_check = self._spot_checks.take_due_spot_check(self._position, self._now)
-        if spot_check is not None:
+        if spot_check := self._spot_checks.take_due_spot_check(self._position, self._now):
             self._checks.append(spot_check)
             self._spot_check = spot_check
         due = self._next_look_back()
         self._look_back_is_due = not self._has_looked_back or (due is not None and due <= self._now)
 
     def _check_finished(self, check: KeyRange) -> None:
-        """Drops a check that has been read to its end, and schedules the next of its kind."""
         self._checks.remove(check)
-        if check is self._sweep and self._settings.sweep_every is not None:
-            self._sweep_at = self._now + self._settings.sweep_every
+        if check is self._sweep and self._config.sweep_every is not None:
+            self._sweep_at = self._now + self._config.sweep_every
         elif check is self._spot_check:
             self._spot_checks.spot_check_finished(check.units, self._now)
 
     def _next_look_back(self) -> float | None:
-        """Returns when the next re-check or sweep is due, or ``None`` if none is scheduled."""
         dues = (self._rechecks.next_due(), self._sweep_at)
         return min((due for due in dues if due is not None), default=None)
 
     def _start_sweep(self) -> None:
-        """Queues a sweep. A run's first is strongly consistent, since resuming depends on it."""
+        """A run's first sweep is strongly consistent, since resuming depends on it."""
         self._sweep_at = None
         # The sweep stops at the highest key seen, because the poll reads everything above that.
         self._sweep = KeyRange(
@@ -329,10 +315,7 @@ class Cursor:
         self._checks.append(self._sweep)
 
     def _wait_for_look_back(self, needed: Callable[[], bool]) -> Plan[None]:
-        """Pauses the poll while ``needed()`` is true, so that the look-back goes first.
-
-        The pause ends early if the look-back is failing or slow, or if the run is ending.
-        """
+        """Pauses the poll while ``needed()``, unless the look-back is failing or slow."""
         until = self._now + _MAX_WAIT_FOR_LOOK_BACK
         while needed() and self._now < until:
             if self.lanes[LOOK_BACK].failing or self._close_at is not None:
@@ -363,16 +346,12 @@ class Cursor:
                 return top
 
     def _start_at_last(self, count: int) -> Plan[Any]:
-        """Sets the floor just below the last ``count`` events, and returns the highest key.
-
-        If the workflow has no more events than that, the floor is left as it is.
-        """
+        """Sets the floor just below the last ``count`` events, and returns the highest key."""
         top = more = None
         left = count + 1
         while left > 0:
-            reply: QueryReply = yield attrs.evolve(
-                LAST_KEY, through=more, limit=min(left, 2**31 - 1)
-            )
+            query = attrs.evolve(LAST_KEY, through=more, limit=min(left, 2**31 - 1))
+            reply: QueryReply = yield query
             if reply.keys:
                 top = reply.keys[0] if top is None else top
                 if (left := left - len(reply.keys)) <= 0:
@@ -383,10 +362,7 @@ class Cursor:
         return top
 
     def _sweep_through(self, top: Any) -> Plan[None]:
-        """Makes one closing sweep, which delivers every unseen event with a key up to ``top``.
-
-        Up to the highest key seen, it compares keys. Above that, it reads whole items.
-        """
+        """Makes one closing sweep: of keys up to the highest seen, then of items up to ``top``."""
         sweep = KeyRange(self._position.floor, self._position.highest)
         while not (yield from self._check_page(sweep)):
             yield from self._forget_old_keys()
@@ -405,7 +381,6 @@ class Cursor:
         return highest if more is None else more if highest is None else max(highest, more)
 
     def _deliver_new(self, reply: QueryReply) -> Plan[None]:
-        """Schedules re-checks for the range that a reply newly covers, and delivers its events."""
         before = self._position.highest
         if reply.keys and (before is None or reply.keys[-1] > before):
             self._rechecks.add(before, reply.keys[-1], self._now)
@@ -429,7 +404,7 @@ class Cursor:
         key_range.units += reply.units
         if missing := self._missing_indexes(reply.keys):
             found = [reply.keys[index] for index in missing]
-            self._position.strays += count_strays(found, self._position.seen, self._settings)
+            self._position.strays += count_strays(found, self._position.seen, self._config)
             for first, last in _nearby_groups(missing):
                 after = reply.keys[first - 1] if first else key_range.after
                 yield from self._fetch_late(after, reply.keys[last])
@@ -441,14 +416,12 @@ class Cursor:
         return bool(key_range.after >= key_range.through)
 
     def _missing_indexes(self, keys: Sequence[Any]) -> list[int]:
-        """Returns the indexes in ``keys`` of those that haven't been seen."""
         start = bisect_left(self._position.seen, keys[0]) if keys else 0
         if keys == self._position.seen[start : start + len(keys)]:
             return []
         return [index for index, key in enumerate(keys) if not self._position.knows(key)]
 
     def _fetch_late(self, after: Any, through: Any) -> Plan[None]:
-        """Reads the whole items in a range, and delivers the unseen ones, marked as late."""
         while True:
             reply: QueryReply = yield Query(after, through, late=True)
             yield from self._deliver(reply)
@@ -478,20 +451,18 @@ class Cursor:
         # highest key seen, and after a stop the poll reads only above that key.
         for event in terminal:
             deciding_key = max(position.held, default=position.decided_by)
-            if (
-                decides(event.timestamp, deciding_key)
-                and self._closing_sweeps < _MAX_CLOSING_SWEEPS
-            ):
-                self._close_at, self._sweep_again = self._now + self._settings.linger, True
+            may_sweep_again = self._closing_sweeps < _MAX_CLOSING_SWEEPS
+            if may_sweep_again and decides(event.timestamp, deciding_key):
+                self._close_at, self._sweep_again = self._now + self._config.linger, True
             position.held[event.timestamp] = event
             insort(position.seen, event.timestamp)
         if terminal:
-            yield Page(())  # An empty page makes the engine save the held events.
+            yield Page(())  # An empty page makes the run save the held events.
 
     def _remembers_too_much(self) -> bool:
         # Raising the floor costs a query. With 1% of slack, keys are forgotten in batches, and a
         # long workflow doesn't pay for that query at every poll.
-        return len(self._position.seen) > self._settings.remembered * 101 // 100
+        return len(self._position.seen) > self._config.remembered * 101 // 100
 
     def _forget_old_keys(self) -> Plan[None]:
         """Raises the floor until the number of seen keys is back within the setting ``remembered``.
@@ -499,19 +470,19 @@ class Cursor:
         Each page of keys is checked once more first, since a late event below the floor is lost.
         """
         position = self._position
-        is_full = len(position.seen) >= self._settings.remembered
+        is_full = len(position.seen) >= self._config.remembered
         if is_full and position.floor is not None and position.outcome is None:
             # The floor rose before the keys showed what they are like, so events are being lost.
             yield from self._end_if_unordered()
         while self._remembers_too_much():
-            batch = KeyRange(position.floor, position.seen[-self._settings.remembered - 1])
+            batch = KeyRange(position.floor, position.seen[-self._config.remembered - 1])
             yield from self._check_page(batch)
             yield from self._end_if_unordered()
             position.raise_floor(batch.after)
             self._rechecks.forget_through(position.floor)
 
     def _end_if_unordered(self) -> Plan[None]:
-        while error := refusal(self._position, self._settings):
+        while error := refusal(self._position, self._config):
             yield End(StopReason.SOURCE_ERROR, error)
 
 

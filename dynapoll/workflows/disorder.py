@@ -10,7 +10,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any
 
-from dynapoll.config.parts import LookBack
+from dynapoll.config import Config
 from dynapoll.errors import SourceError
 from dynapoll.events.keys import KeyFormat, recognise
 from dynapoll.workflows.position import WorkflowPosition
@@ -25,24 +25,24 @@ _UUID4 = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-", re.IGNORECASE).sea
 _HEX = re.compile(r"[0-9a-f]{32}", re.IGNORECASE).search
 
 
-def count_strays(late_keys: Sequence[Any], seen: Sequence[Any], settings: LookBack) -> int:
+def count_strays(late_keys: Sequence[Any], seen: Sequence[Any], config: Config) -> int:
     """Returns how many of these keys, which aren't yet in ``seen``, are strays."""
-    depth = max(settings.remembered // 4, _LEAST_DEPTH)
+    depth = max(config.remembered // 4, _LEAST_DEPTH)
     if len(seen) < depth:
         return 0
     deep = late_keys[: bisect_right(late_keys, seen[-depth])]
-    format = _time_format(seen, settings)
+    format = _time_format(seen, config)
     return sum(format is None or format.time_of(key) is None for key in deep)
 
 
-def refusal(position: WorkflowPosition, settings: LookBack) -> SourceError | None:
+def refusal(position: WorkflowPosition, config: Config) -> SourceError | None:
     """Returns the error to end the run with if the keys don't grow, and otherwise ``None``."""
     seen = position.seen
-    if position.strays < _ENOUGH_STRAYS and (_time_format(seen, settings) or not _are_random(seen)):
+    if position.strays < _ENOUGH_STRAYS and (_time_format(seen, config) or not _are_random(seen)):
         return None
     message = (
         "This workflow's sort keys don't grow with time, and it has more events than the "
-        f"{settings.remembered:,} that are remembered, so going on would miss some. Set remembered "
+        f"{config.remembered:,} that are remembered, so going on would miss some. Set remembered "
         "(--remembered) above the most events that it will have, or follow the table with "
         "follow_table() or 'dynapoll tail KEY --all'."
     )
@@ -59,10 +59,9 @@ def _middle_half(seen: Sequence[Any]) -> tuple[Any, Any]:
     return seen[len(seen) // 4], seen[len(seen) * 3 // 4]
 
 
-def _time_format(seen: Sequence[Any], settings: LookBack) -> KeyFormat | None:
-    """Returns the format in which the keys tell the time, or ``None`` if they don't."""
+def _time_format(seen: Sequence[Any], config: Config) -> KeyFormat | None:
     low, high = _middle_half(seen)
-    format = recognise(high, settings.sort_key_prefix, settings.sort_key_format)
+    format = recognise(high, config.sort_key_prefix, config.sort_key_format)
     start, end = format.time_of(low), format.time_of(high)
     return None if start is None or end is None or end - start > _LONGEST_SPAN else format
 

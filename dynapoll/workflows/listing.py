@@ -1,9 +1,7 @@
 """Lists a table's workflows and their states, without reading all their events.
 
-A *workflow* is the items that share a partition key, and a *terminal event* is an item whose type
-ends the workflow. A ``Scan`` of one item finds the next workflow, and a short ``Query`` from its
-highest key down finds its state. The scan then skips the workflow's other items, so a long workflow
-costs no more than a few small reads.
+A ``Scan`` of one item finds the next workflow, and a short ``Query`` from its highest key down
+finds its state. The scan then skips the workflow's other items, however many it has.
 """
 
 from collections.abc import Callable, Iterator
@@ -123,10 +121,7 @@ class WorkflowScan:
                 yield self._schema, workflow
 
     def _workflow_of(self, item: Item, key: Item | None, schema: Schema) -> WorkflowInfo | None:
-        """Returns the workflow whose first item is ``item``, or ``None`` if it has no events.
-
-        ``key`` is the item's key as the scan reported it, which shows the table's real key names.
-        """
+        """``item`` is a workflow's first. Its ``key``, from the scan, has the real key names."""
         config = schema.config
         for name in (config.partition_key, config.sort_key):
             if kind_of((key or item).get(name)) is None:

@@ -1,8 +1,7 @@
 """Chooses the format of a new event's sort key, such as epoch milliseconds or ISO 8601.
 
 A new key is made from the present time, and has to sort after the workflow's earlier keys. So it
-copies the format of the workflow's last key if there is one, and otherwise follows the
-settings. ``events/keys.py`` defines the formats.
+copies the format of the workflow's last key if there is one, and otherwise follows the settings.
 """
 
 import logging
@@ -23,10 +22,7 @@ logger = logging.getLogger("dynapoll")
 
 
 def last_key(schema: Schema, workflow_id: Key) -> Key | None:
-    """Reads the workflow's highest sort key, or returns ``None`` if it has none.
-
-    It also returns ``None`` if reading is denied, since a writer may have only ``PutItem``.
-    """
+    """Returns ``None`` also if reading is denied, since a writer may have only ``PutItem``."""
     # This only states DynamoDB's default. By it, a test's fail_next() knows the query for part of a
     # write, and lets it through.
     send = partial(call_with_retries, ReturnConsumedCapacity="NONE")
@@ -39,11 +35,6 @@ def last_key(schema: Schema, workflow_id: Key) -> Key | None:
 
 
 def format_from_settings(config: Config, *, is_text: bool = False) -> KeyFormat:
-    """Returns the format that ``sort_key_format`` names, if that is one which holds a time.
-
-    Otherwise the format is ISO 8601 if the key has a prefix or ``is_text``, and epoch milliseconds
-    if not.
-    """
     name, prefix = config.sort_key_format, config.sort_key_prefix
     if name is None or name == OPAQUE:
         name = "iso" if prefix or is_text else "milliseconds"
@@ -51,12 +42,7 @@ def format_from_settings(config: Config, *, is_text: bool = False) -> KeyFormat:
 
 
 def format_for(schema: Schema, last: Key | None) -> KeyFormat:
-    """Returns the format for a new key, given the workflow's ``last`` key if that is known.
-
-    If ``last`` holds a time, its format is used. If it doesn't, a warning is logged and the
-    settings decide, as they do when there is no ``last``. Raises ``SourceError`` if the table's
-    sort key is known to be of a type that the settings' format doesn't fit.
-    """
+    """Raises ``SourceError`` if the settings' format is needed, and doesn't fit the sort key."""
     config = schema.config
     if last is not None:
         format = recognise(last, config.sort_key_prefix, config.sort_key_format)

@@ -1,8 +1,7 @@
 """The record of which events of a workflow have been delivered.
 
 The highest key delivered wouldn't be enough, because an event can be stored late, below that key.
-So the position lists the individual keys, down to a *floor* below which it has forgotten them.
-``cursor.py`` updates the position, and ``snapshot.py`` turns it into JSON for a checkpoint.
+So the position lists the individual keys, down to the floor.
 """
 
 from bisect import bisect_left, bisect_right
@@ -23,15 +22,12 @@ class WorkflowPosition:
     of one kind: numbers, text or bytes. Only the cursor that has the position changes it.
     """
 
-    # The key at or below which nothing more is delivered, or None if there is no such limit.
     floor: Any = None
     # The keys above the floor that need no delivering, or are in ``held``.
     seen: list[Any] = attrs.Factory(list)
-    # By key, the terminal events that have been read, and wait for the last look for late events.
     held: dict[Any, DynamoDbEvent] = attrs.Factory(dict)
-    # COMPLETED or FAILED, once the terminal event that decides this has been delivered.
+    # COMPLETED or FAILED, once the terminal event at the key ``decided_by`` has been delivered.
     outcome: StopReason | None = None
-    # The key of that terminal event.
     decided_by: Any = None
     # How many late keys have been strays, which ``disorder.py`` defines.
     strays: int = 0
@@ -40,18 +36,16 @@ class WorkflowPosition:
 
     @property
     def highest(self) -> Any:
-        """Returns the highest key seen, or else the floor. The next poll reads above this key."""
+        """The highest key seen, or else the floor. The next poll reads above this key."""
         return self.seen[-1] if self.seen else self.floor
 
     def knows(self, key: Any) -> bool:
-        """Returns True if the key has been seen or is at or below the floor, so it isn't new."""
         if self.floor is not None and key <= self.floor:
             return True
         index = bisect_left(self.seen, key)
         return index < len(self.seen) and self.seen[index] == key
 
     def raise_floor(self, key: Any) -> None:
-        """Moves the floor up to ``key``, never down, and forgets the keys that it passes."""
         if self.floor is None or key > self.floor:
             self.floor = key
             del self.seen[: bisect_right(self.seen, key)]

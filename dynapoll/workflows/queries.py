@@ -1,8 +1,4 @@
-"""Plain records that describe a query of one workflow, and its reply.
-
-They let ``cursor.py`` decide what to read without knowing DynamoDB's API. ``reader.py`` turns a
-``Query`` into a request, and the response into a ``QueryReply``.
-"""
+"""A query of one workflow and its reply, as the cursor sees them, without DynamoDB's API."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,14 +10,10 @@ from dynapoll.events import DynamoDbEvent, Key
 
 @attrs.frozen
 class Query:
-    """A request for one page of the items with keys above ``after``, up to and with ``through``.
-
-    A bound that is ``None`` leaves that end of the range open.
-    """
+    """One page of the keys above ``after``, up to and with ``through``. ``None`` is no bound."""
 
     after: Key | None = None
     through: Key | None = None
-    # Fetch only the sort keys, and make no events.
     keys_only: bool = False
     # Mark the events in the reply as late.
     late: bool = False
@@ -46,5 +38,4 @@ class QueryReply:
     units: float = 0
 
 
-# Asks for the workflow's highest sort key.
 LAST_KEY = Query(keys_only=True, descending=True, limit=1)

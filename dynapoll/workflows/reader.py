@@ -1,7 +1,4 @@
-"""Sends one of the cursor's queries to DynamoDB, and turns the reply into keys and events.
-
-This runs on a reader thread, and changes none of the run's state.
-"""
+"""Sends one of the cursor's queries to DynamoDB, on a reader thread, and makes its reply."""
 
 from collections.abc import Callable
 

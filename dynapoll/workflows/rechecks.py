@@ -1,9 +1,7 @@
 """Schedules the re-checks of a workflow: which ranges of sort keys to read again, and when.
 
-An event is *late* if it is stored after one with a higher key has been read. Most late events are
-only a little late. So each range of keys that a poll covers is read again after each delay in the
-setting ``recheck_after``, and such a read is called a *re-check*. This module only keeps the
-schedule, and does no I/O.
+Most late events are only a little late. So each range of keys that a poll covers is read again
+after each delay in the setting ``recheck_after``.
 """
 
 from bisect import bisect_right, insort
@@ -15,16 +13,13 @@ import attrs
 
 @attrs.define(eq=False)
 class KeyRange:
-    """The sort keys above ``after``, up to and including ``through``.
+    """The sort keys above ``after``, or from the first if that is ``None``, through ``through``.
 
-    If ``after`` is ``None``, the range starts with the very first key. The cursor moves ``after``
-    up as it reads each page. Ranges compare by identity, so two reads of the same keys are
-    distinct.
+    Ranges compare by identity, so two reads of the same keys are distinct.
     """
 
     after: Any
     through: Any
-    # Whether an eventually consistent read, at half the price, is good enough.
     may_be_stale: bool = attrs.field(default=False, kw_only=True)
     # The read units that reading this range has cost so far.
     units: float = attrs.field(default=0, kw_only=True)
@@ -39,24 +34,16 @@ class _ScheduledRange(KeyRange):
 
 
 class Rechecks:
-    """The ranges that are waiting for a re-check, in key order and without overlaps.
-
-    It belongs to one cursor. ``delays`` are the ascending seconds from a range's first read to each
-    of its re-checks, and each ``now`` is in seconds on the run's clock.
-    """
+    """The ranges that are waiting for a re-check, in key order and without overlaps."""
 
     def __init__(self, delays: Sequence[float]) -> None:
-        self._delays = delays
+        self._delays = delays  # Ascending seconds from a range's first read.
         self._scheduled: list[_ScheduledRange] = []
 
     def add(self, after: Any, through: Any, now: float) -> None:
-        """Schedules the re-checks of a range that was read at ``now``."""
         if self._delays:
-            insort(
-                self._scheduled,
-                _ScheduledRange(after, through, now),
-                key=lambda entry: entry.through,
-            )
+            new = _ScheduledRange(after, through, now)
+            insort(self._scheduled, new, key=lambda entry: entry.through)
 
     def take_due(self, now: float) -> list[KeyRange]:
         """Returns the ranges that are due for a re-check, and counts those re-checks as made.
@@ -76,7 +63,6 @@ class Rechecks:
         return ranges
 
     def next_due(self) -> float | None:
-        """Returns when the next re-check is due, or ``None`` if there is none to come."""
         dues = map(self._due, self._scheduled)
         return min((due for due in dues if due is not None), default=None)
 
@@ -114,7 +100,6 @@ class Rechecks:
         self._scheduled = [entry for entry in self._scheduled if self._due(entry) is not None]
 
     def forget_through(self, floor: Any) -> None:
-        """Drops the ranges that lie wholly at or below ``floor``, where nothing is read again."""
         self._scheduled = [entry for entry in self._scheduled if entry.through > floor]
 
     def _due(self, entry: _ScheduledRange) -> float | None:

@@ -15,7 +15,6 @@ from dynapoll._util.text import quoted
 from dynapoll.config import Config
 from dynapoll.config.settings import SETTINGS
 from dynapoll.dynamodb import failures
-from dynapoll.dynamodb.codec import Wire
 from dynapoll.dynamodb.table import describe, key_names
 from dynapoll.dynamodb.target import Table, events_table
 from dynapoll.errors import SourceError
@@ -39,25 +38,19 @@ class Schema:
 
     @classmethod
     def assumed(cls, settings: Config, workflow_id: Key) -> Self:
-        """Returns the schema that the settings and the type of the id imply, without a request."""
+        """Returns the schema that the settings and the type of the id imply."""
         return cls(settings, settings, type_of(workflow_id))
 
     @property
     def table(self) -> Table:
-        """Returns the table to send requests to."""
         return events_table(self.config)
 
     def with_keys(self, partition_key: str, sort_key: str, partition_type: str) -> Self:
-        """Returns a copy that has these key names, and this type of partition key."""
         config = attrs.evolve(self.settings, partition_key=partition_key, sort_key=sort_key)
         return attrs.evolve(self, config=config, partition_type=partition_type)
 
     def partition(self, workflow_id: Key) -> Key:
-        """Returns the workflow's id in the type of the table's partition key.
-
-        Text can stand for a number or, as Base64, for bytes. Raises ``SourceError`` if the id can't
-        be converted.
-        """
+        """Returns the id in the partition key's type. Text can stand for a number, or Base64."""
         if (key := as_key_type(workflow_id, self.partition_type)) is not None:
             return key
         kind = KEY_TYPES[self.partition_type]
@@ -103,11 +96,8 @@ def ask_table(schema: Schema) -> Schema | None:
         if not error.permanent:
             raise
         return None
-    return None if description is None else _from_description(schema, description)
-
-
-def _from_description(schema: Schema, description: Wire) -> Schema | None:
-    """Returns the schema in a table's description, or ``None`` if the settings contradict it."""
+    if description is None:
+        return None
     partition_key, sort_key = key_names(description)
     if sort_key is None:
         raise _wrong_keys(

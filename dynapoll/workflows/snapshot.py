@@ -1,7 +1,6 @@
 """Converts a workflow's position to and from the JSON values that a checkpoint stores.
 
-The position (``position.py``) records which events have been delivered. Its stored form is the
-checkpoint's ``state``. Later releases must be able to read it, so these members can't change:
+That is the checkpoint's ``state``. Later releases must be able to read it, so these can't change:
 
 - ``kind`` is the kind of all the sort keys: ``number``, ``text`` or ``binary``.
 - ``floor`` is the key at or below which nothing more is delivered, or null.
@@ -47,7 +46,6 @@ _LOAD_KEY: dict[str, Callable[[Any], object]] = {
 
 
 def dump(position: WorkflowPosition) -> dict[str, Any]:
-    """Returns the position as JSON values. ``dump_keys`` gives the rest of the state."""
     key_range = position.awaiting_recheck
     return {
         "kind": kind_of(position.highest),
@@ -77,26 +75,18 @@ KIND = Kind("one workflow", "workflow", "workflow", _describe)
 
 
 def dump_keys(schema: Schema) -> dict[str, Any]:
-    """Returns the state's ``keys`` member, or an empty dict if the keys weren't looked up.
-
-    They are saved because a position makes sense only with the sort key that it came from.
-    """
+    """Saves keys that were looked up, since a position holds only for its own sort key."""
     if schema.config is schema.settings:
         return {}
     return {"keys": [schema.config.partition_key, schema.config.sort_key, schema.partition_type]}
 
 
 def load_keys(state: dict[str, Any], assumed: Schema) -> Schema:
-    """Returns ``assumed``, with the keys that are saved in ``state`` if there are any."""
     return assumed.with_keys(*state["keys"]) if "keys" in state else assumed
 
 
 def load(state: dict[str, Any], config: Config, workflow_id: Key) -> WorkflowPosition:
-    """Returns the position that is saved in ``state``.
-
-    If the state is damaged, this raises an exception such as ``ValueError``, ``KeyError`` or
-    ``TypeError``, which the caller reports as a damaged checkpoint.
-    """
+    """Raises an exception such as ``ValueError`` or ``KeyError`` if the state is damaged."""
 
     def checked(key: object) -> Any:
         if kind_of(key) != state["kind"]:

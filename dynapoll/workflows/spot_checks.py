@@ -1,9 +1,7 @@
 """Schedules extra reads that find late events sooner, where ordinary re-checks would be slow.
 
-An event is *late* if it is stored after one with a higher sort key has been read. A re-check reads
-a range again shortly after a poll first covered it (``rechecks.py``), which suits writers whose
-clocks differ a little. In three cases, late events go on landing in a range long after its
-re-checks are over:
+Re-checks suit writers whose clocks differ a little. In three cases, late events go on landing in a
+range long after its re-checks are over:
 
 - One key is far ahead, so every later event lands below it. Now and then, an idle poll is replaced
   by a *peek*, which starts from the key before the last. That is usually free, because a query
@@ -14,14 +12,13 @@ re-checks are over:
   often as their cost allows.
 
 No promise depends on these reads, since a sweep of all the keys would find the same events later.
-Setting ``recheck_after`` to ``()`` turns them off. This module only says what to read and when, and
-does no I/O.
+Setting ``recheck_after`` to ``()`` turns them off.
 """
 
 from math import inf
 from typing import Any
 
-from dynapoll.config.parts import LookBack
+from dynapoll.config import Config
 from dynapoll.events.keys import KeyFormat, looks_random, recognise
 from dynapoll.workflows.position import WorkflowPosition
 from dynapoll.workflows.rechecks import KeyRange
@@ -39,14 +36,10 @@ _AHEAD_MARGIN = 0.25
 
 
 class SpotChecks:
-    """Learns what a workflow's keys are like, and says when a peek or a spot check is due.
+    """Learns what a workflow's keys are like, and says when a peek or a spot check is due."""
 
-    It belongs to one cursor. At most one spot check is under way: after handing one out, it gives
-    no other until ``spot_check_finished``. Each ``now`` is in seconds on the run's clock.
-    """
-
-    def __init__(self, settings: LookBack) -> None:
-        self._settings = settings
+    def __init__(self, config: Config) -> None:
+        self._config = config
         self._peek_at = self._spot_check_at = -inf
         # What to add to the run's clock to get the server's time, in epoch seconds.
         self._server_offset = -inf
@@ -59,13 +52,9 @@ class SpotChecks:
         self._checked_through: float | None = None
 
     def polled(self, highest: Any, date: float | None, now: float) -> None:
-        """Records that a poll has returned keys, which also postpones the next peek.
-
-        ``highest`` is the workflow's highest key. ``date`` is the server's time in the reply, in
-        epoch seconds, if that is known.
-        """
+        """Takes in a poll's highest key and the server's time, and postpones the next peek."""
         self._format = recognise(
-            highest, self._settings.sort_key_prefix, self._settings.sort_key_format
+            highest, self._config.sort_key_prefix, self._config.sort_key_format
         )
         self._is_unordered = self._is_unordered or looks_random(highest)
         self._peek_at = now + _INTERVAL
@@ -81,27 +70,26 @@ class SpotChecks:
                 self._ahead_until = time / 1e6
 
     def found_late(self, key: Any, now: float) -> None:
-        """Records a late key. If it is text or bytes with no time in it, keys count as random."""
+        """A late key that is text or bytes with no time in it shows that the keys are random."""
         # Finding a late event schedules a re-check above it, so the next peek can wait for that.
         self._peek_at = max(self._peek_at, now + 1.25 * _INTERVAL)
         if isinstance(key, str | bytes) and not (self._format and self._format.tells_time):
             self._is_unordered = True
 
     def due_peek(self, position: WorkflowPosition, now: float) -> KeyRange | None:
-        """Returns the range between the last two keys seen if a peek is due, or else ``None``."""
-        if now < self._peek_at or not (position.seen and self._settings.recheck_after):
+        if now < self._peek_at or not (position.seen and self._config.recheck_after):
             return None
         return KeyRange(
             position.seen[-2] if len(position.seen) > 1 else position.floor, position.highest
         )
 
     def peek_finished(self, units: float, now: float) -> None:
-        """Schedules the next peek. If a large last event made this one dear, the wait is longer."""
+        """If a large last event made this peek dear, the wait for the next is longer."""
         self._peek_at = now + _INTERVAL * max(units, 1)
 
     def take_due_spot_check(self, position: WorkflowPosition, now: float) -> KeyRange | None:
-        """Returns the range for a spot check if one is needed and due, or else ``None``."""
-        if now < self._spot_check_at or not (position.seen and self._settings.recheck_after):
+        """Returns a spot check if one is due, and then no other until ``spot_check_finished``."""
+        if now < self._spot_check_at or not (position.seen and self._config.recheck_after):
             return None
         if self._is_unordered:
             self._spot_check_at = inf
@@ -118,5 +106,4 @@ class SpotChecks:
         return KeyRange(after, min(through, position.highest), may_be_stale=True)
 
     def spot_check_finished(self, units: float, now: float) -> None:
-        """Schedules the next spot check, late enough to keep within the budget of read units."""
         self._spot_check_at = now + max(_INTERVAL, units / _UNITS_A_SECOND)

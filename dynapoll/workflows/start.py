@@ -1,10 +1,8 @@
-"""Turns the arguments ``since`` and ``last`` into the sort key above which a run starts.
+"""Turns the arguments ``since`` and ``last`` into the floor above which a run starts.
 
-That key is called the *floor*. ``since`` may be a sort key, a time or an age, and what it means
-depends on the table: the same text can be a key in one table and a time in another. So there are
-two steps. ``parse_start`` checks the arguments at once, and returns a ``PendingStart``. When the
-cursor has read one of the workflow's keys, ``PendingStart.floor`` uses it as an example to work out
-the floor. For ``last``, the cursor finds the floor itself by counting keys. Nothing here does I/O.
+The same ``since`` can be a key in one table and a time in another. So ``parse_start`` checks what
+it can at once, and ``PendingStart.floor`` does the rest when the cursor has read a key to go by.
+For ``last``, the cursor finds the floor itself by counting keys.
 """
 
 import contextlib
@@ -48,7 +46,6 @@ class StartFloor:
         return self.format is not None and isinstance(key, str) and key.startswith(str(self.key))
 
     def excludes(self, key: Key) -> bool:
-        """Returns True if the time in ``key`` is at or before the ``since`` time."""
         time = None if self.format is None else self.format.time_of(key)
         return time is not None and time <= self.time
 
@@ -73,10 +70,7 @@ class PendingStart:
     refused: bool = False
 
     def floor(self, sample: Key) -> StartFloor:
-        """Returns the floor that ``since`` means in a workflow that has the key ``sample``.
-
-        Raises a permanent ``SourceError`` if ``since`` doesn't suit keys of that kind.
-        """
+        """Raises a permanent ``SourceError`` if ``since`` doesn't suit keys like ``sample``."""
         config, key = self.config, self.key
         format = recognise(sample, config.sort_key_prefix, config.sort_key_format)
         tells_time = format.time_of(sample) is not None
@@ -125,7 +119,6 @@ class PendingStart:
         return re.sub(r"\d", "0", str(sample)).startswith(re.sub(r"\d", "0", key))
 
     def _floor_at(self, when: When, format: KeyFormat, sample: Key) -> StartFloor:
-        """Returns the floor for a time, or raises ``SourceError`` if the keys can't express it."""
         said = f"since is a time, but keys such as {quoted(sample)}"
         if format.time_of(sample) is None:
             raise _wrong_since(
@@ -153,11 +146,7 @@ class PendingStart:
 
 
 def parse_start(since: object, last: object, config: Config) -> PendingStart | None:
-    """Checks ``since`` and ``last``, and returns them as a ``PendingStart``, or ``None`` if unset.
-
-    Raises ``InputError`` for a value that would be wrong for any table. Whether the value suits
-    this table shows only once a key has been read. An age is counted back from this call.
-    """
+    """Raises ``InputError`` for a value that no table would suit. An age counts from this call."""
     if last is not None:
         if type(last) is not int or last < 0:
             raise InputError(f"last must be a whole number, 0 or more, not {quoted(last)}.")
@@ -189,7 +178,6 @@ def _wrong_since(message: str) -> SourceError:
 
 
 def _text_problem(key: Key, config: Config) -> str | None:
-    """Returns an error message if ``key`` lacks the prefix or has an impossible length."""
     prefix = config.sort_key_prefix
     if prefix and not (isinstance(key, str) and key.startswith(prefix)):
         return (

@@ -1,8 +1,7 @@
 """Writes events with ``emit``, and makes a table for them with ``create_table``.
 
 An event's sort key is made from the present time, so two events can get the same key. Each write is
-therefore conditional, and moves to the next free key instead of overwriting. ``new_keys.py``
-chooses the key's format, and ``dynamodb/write.py`` makes the write safe to retry.
+therefore conditional, and moves to the next free key instead of overwriting.
 """
 
 import contextlib
@@ -43,11 +42,7 @@ _MAX_BURSTS = 1000
 _CHECK_TABLE_AFTER = 3
 # The settings for the connection and for the table's layout. Someone who gives one to ``emit``
 # expects it to apply, as it does for ``follow``.
-_NOT_FIELDS = {
-    *("table_name", "region", "profile", "endpoint_url", "session", "max_pool_connections"),
-    *("partition_key", "sort_key", "sort_key_prefix", "sort_key_format"),
-    *("type_attribute", "complete_types", "error_types"),
-}
+_NOT_FIELDS = {name for scope in scopes.LAYOUT for name in scope.names.split()}
 
 
 def emit(
@@ -112,7 +107,6 @@ def write(
 def _store(
     workflow_id: Key, event_type: str, fields: Mapping[str, Any], last: Key | None, schema: Schema
 ) -> DynamoDbEvent:
-    """Builds the item for a table with this schema, stores it, and returns it as an event."""
     config, workflow_id = schema.config, schema.partition(workflow_id)
     format = new_keys.format_for(schema, last)
     now = now_micros() // format.step * format.step
