@@ -18,11 +18,7 @@ TERMINATED = 143
 
 
 def status_for(error: DynapollError) -> int:
-    """Returns the exit status for an error that ended a command.
-
-    A failed read or save is ``CANT_READ``, unless the user's settings caused it. Anything else but
-    a timeout is ``USAGE``.
-    """
+    """A failed read or save is ``CANT_READ``, unless the user's settings caused it."""
     if isinstance(error, FollowTimeoutError):
         return TIMED_OUT
     if isinstance(error, SourceError):

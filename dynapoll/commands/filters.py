@@ -70,10 +70,7 @@ class Filters:
             yield f"Hidden: {counted(count, 'event')} that didn't match --type or --where."
 
     def why_none_matched(self, place: str) -> str | None:
-        """Returns a sentence on why nothing was printed, or ``None`` if no filter hid anything.
-
-        ``place`` says what was followed, in words such as "of job-1 in workflow-events".
-        """
+        """``place`` says what was followed, in words such as "of job-1 in workflow-events"."""
         if self._hidden["flags"]:
             return f"No event {place} matched --type or --where.{self._explain_unmet()}"
         if self._hidden["key"]:
@@ -81,7 +78,6 @@ class Filters:
         return None
 
     def _explain_unmet(self) -> str:
-        """Returns a hint about the first ``--where`` that no event met, or "" if there is none."""
         if not self._unmet or self.types:
             return ""
         index, found = next(iter(self._unmet.items()))

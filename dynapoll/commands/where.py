@@ -33,7 +33,6 @@ class Condition:
 
     @classmethod
     def parse(cls, pair: str) -> Self:
-        """Parses ``NAME=VALUE``. Raises ``InputError`` for anything else, such as ``n>=4``."""
         name, equals, text = pair.partition("=")
         if not name.strip() or not equals:
             raise InputError(f"--where takes NAME=VALUE, like status=failed, not {quoted(pair)}.")
@@ -58,7 +57,6 @@ class Condition:
         return to_base64(found) if isinstance(found, bytes) else found
 
     def accepts(self, found: object) -> bool:
-        """Returns True if a value from ``value_in`` equals one of this condition's values."""
         if isinstance(found, set):  # It is given as a list, in any order.
             members = [to_base64(one) if isinstance(one, bytes) else one for one in found]
             lists = (value for value in self.values if isinstance(value, list))
@@ -88,10 +86,7 @@ def _meanings(text: str) -> list[object]:
 
 
 def _find(value: object, name: str) -> object:
-    """Returns the value at a dotted path through maps and lists, or ``MISSING``.
-
-    An attribute whose own name has the dots is preferred.
-    """
+    """Follows a dotted path. An attribute whose own name has the dots is preferred."""
     if isinstance(value, list):
         value = {str(index): member for index, member in enumerate(value)}
     if not isinstance(value, dict):
@@ -116,7 +111,6 @@ class Partition:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Parses a key, with or without spaces and quotes. An empty one is an ``InputError``."""
         check_workflow_id(text)
         texts = {text, text.strip()}
         if inside := _IN_QUOTES.fullmatch(text.strip()):
@@ -128,11 +122,9 @@ class Partition:
         return cls(text, keys)
 
     def holds_for(self, event: DynamoDbEvent) -> bool:
-        """Returns True if the event has this partition key."""
         return any(event.workflow_id in keys for keys in self.keys.values())
 
     def check_type(self, key_type: str) -> None:
-        """Raises ``InputError`` if the text can't be a key of the table's type: S, N or B."""
         if not self.keys[key_type]:
             raise InputError(
                 f"No item can have the key {quoted(self.text)}, because this table's partition key "

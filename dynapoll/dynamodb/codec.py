@@ -69,7 +69,7 @@ _split = msgspec.json.Decoder(_Page[msgspec.Raw]).decode
 _parse_scalars = msgspec.json.Decoder(_Page[dict[str, Scalar]]).decode
 _parse_json_values = msgspec.json.Decoder(_Page[dict[str, _JsonValue]]).decode
 _parse_values = msgspec.json.Decoder(_Page[dict[str, Value]]).decode
-# This is as exact as int(), at any size, and takes half the time.
+# This is as exact as int(), at any size, and is quicker.
 _parse_int = msgspec.json.Decoder(int).decode
 
 

@@ -1,8 +1,4 @@
-"""The events that a user's code receives, and the functions that make them from items.
-
-An event is one item of a workflow, or one write to a table. This module also has the helpers for
-key values, which can be text, numbers or bytes.
-"""
+"""The events that a user's code receives, how they are made, and helpers for their keys."""
 
 import json
 import re

@@ -103,7 +103,6 @@ class KeyFormat:
         return self.prefix + self._id(time)[: 10 if self.name == "ulid" else 13]
 
     def key_at(self, time: int) -> Key:
-        """Return a new key for this time."""
         if self.name in _UNITS:
             number = time * 1000 // _UNITS[self.name]
             return f"{self.prefix}{number}" if self.is_text else number

@@ -34,7 +34,6 @@ class When:
 
     @classmethod
     def parse(cls, since: object, name: str = "since", spellings: str = SPELLINGS) -> Self:
-        """Returns what ``since`` says, or raises an ``InputError`` that calls it ``name``."""
         if isinstance(since, timedelta) and since < timedelta(0):
             raise InputError(f"{name} is an age, which counts backwards, so it must be 0 or more.")
         if (when := cls.guess(since)) is None:

@@ -1,7 +1,6 @@
 """Picks out what a person wants to know of an event: its time, its call and whether it failed.
 
-The terminal and the viewer both use these functions. An item can come from any producer, so none of
-them may fail on a missing field or a value of an unexpected type.
+An item can come from any producer, so nothing here may fail on a missing field or an odd value.
 
 To draw a row, a caller gets ``other_fields``, removes the ones that have columns of their own with
 the ``take_`` functions, and shows what is left with ``as_pairs``.
@@ -50,17 +49,14 @@ def reported_seconds(event: DynamoDbEvent) -> float | None:
 
 
 def call_name(event: ToolCallEvent) -> str:
-    """Returns ``system.operation``, or whichever of the two the event has."""
     return ".".join(part for part in (event.system, event.operation) if part)
 
 
 def has_error(event: DynamoDbEvent) -> bool:
-    """Returns True if the event has an ``error_message`` or ``error`` that isn't empty."""
     return any(event.data.get(name) for name in ERROR_FIELDS)
 
 
 def status_of(event: DynamoDbEvent) -> str:
-    """Returns the event's status in lower case, or "" if it has no status that is text."""
     return status.strip().lower() if isinstance(status := event.data.get("status"), str) else ""
 
 
@@ -70,7 +66,6 @@ def went_wrong(event: DynamoDbEvent) -> bool:
 
 
 def other_fields(event: DynamoDbEvent, config: Config) -> dict[str, Any]:
-    """Returns a copy of the item without its keys, its type and its bookkeeping fields."""
     rest = {name: value for name, value in event.data.items() if name not in _UNSHOWN}
     _drop_key(rest, config.partition_key, event.workflow_id)
     if event.timestamp is not None:
@@ -92,21 +87,15 @@ def take_whole(fields: dict[str, Any], name: str) -> str:
 
 
 def take_errors(fields: dict[str, Any]) -> list[str]:
-    """Removes the error fields that aren't empty, and returns the text of each."""
     return [take_whole(fields, name) for name in ERROR_FIELDS if fields.get(name)]
 
 
 def as_pairs(fields: Mapping[str, Any]) -> str:
-    """Returns the fields as ``name=value``, separated by spaces."""
     return " ".join(f"{name}={_show(value)}" for name, value in fields.items())
 
 
 def _drop_key(fields: dict[str, Any], usual_name: str, key: object) -> None:
-    """Removes a key attribute from ``fields``.
-
-    An event from a table's stream doesn't say what its keys are called, so the attribute is found
-    by its value. If several have that value and none has the usual name, they all stay.
-    """
+    """Finds the attribute by its value, since a stream's event doesn't name its keys."""
     names = [name for name, value in fields.items() if value == key]
     if usual_name in names or len(names) == 1:
         del fields[usual_name if usual_name in names else names[0]]
@@ -119,7 +108,6 @@ def _show(value: object) -> str:
 
 
 def _stand_in(value: object) -> object:
-    """Returns something that JSON can show in place of bytes, a ``Decimal`` or a set."""
     if isinstance(value, bytes):
         return f"<{len(value)} bytes>"
     return float(value) if isinstance(value, Decimal) else sorted(value)  # type: ignore[call-overload]

@@ -89,10 +89,7 @@ def mark_of(event: DynamoDbEvent, at: float) -> Mark | None:
 
 
 def spans_of(marks: Iterable[Mark]) -> list[Span]:
-    """Pairs marks, which may be in any order, and returns the spans in the order that they started.
-
-    An end that has no start becomes a span that reaches back by the duration that it reports.
-    """
+    """Pairs marks in any order. An end with no start reaches back by its reported duration."""
     spans: list[Span] = []
     groups: defaultdict[object, _Group] = defaultdict(_Group)
     # Sorted, since an end may have been delivered before its late start.

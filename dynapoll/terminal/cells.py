@@ -34,11 +34,7 @@ class Column:
         return fit(text, self._width)
 
     def shorten(self, text: str, most: int) -> str:
-        """Returns the text in at most ``most`` cells.
-
-        A longer text keeps both its ends. If an earlier text had the same ends, it keeps the part
-        where the two differ instead.
-        """
+        """Keeps a long text's ends or, if an earlier text had the same, where the two differ."""
         if (size := wcswidth(text := printable(text))) <= most:
             return text
         if len(self._shortened) > _MOST_REMEMBERED:

@@ -46,35 +46,27 @@ class Console:
 
     @property
     def width(self) -> int:
-        """Returns the terminal's current width in cells, or 100 if that is unknown."""
         return shutil.get_terminal_size((100, 24)).columns
 
     def text(self, line: str) -> None:
-        """Writes one plain line to standard output."""
         self._out.write(f"{line}\n")
         self._out.flush()
 
     def line(self, cells: Iterable[Cell]) -> None:
-        """Writes one line of coloured pieces to standard output."""
         self._write(self._out, cells)
 
     def note(self, text: str, colour: str = "dim") -> None:
-        """Writes one line to standard error, first removing any line of progress."""
         self.progress("")
         self._write(self._err, [(text, colour)])
 
     def progress(self, text: str) -> None:
-        """Shows a line of progress in place of the last one, if standard error is a terminal.
-
-        Empty text removes the line.
-        """
+        """Replaces the line of progress on a terminal's standard error. Empty text removes it."""
         if (text or self._shows_progress) and self._err.isatty():
             self._shows_progress = bool(text)
             self._err.write(f"\r{text[: self.width - 1]}\x1b[K")
             self._err.flush()
 
     def backing_off(self, error: DynapollError) -> None:
-        """Notes an error that the run will outlive, with the wait before the next try if known."""
         wait = getattr(error, "retry_in", None)
         self.note(
             str(error) if wait is None else f"{error} Trying again in {wait:.4g} s.", "yellow"
@@ -90,10 +82,7 @@ class Console:
 
 
 def silence_stdout() -> None:
-    """Points standard output at the null device, after its pipe has been closed.
-
-    Otherwise Python would print an error when it flushes the stream at exit.
-    """
+    """Keeps Python from printing an error as it flushes a closed pipe at exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 

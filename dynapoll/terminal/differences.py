@@ -29,10 +29,7 @@ _NEEDS_QUOTES = re.compile(r"""^(true|false|null|-?\d+(\.\d+)?|)$|^[\s"\[{<]|[\s
 
 
 def differences(old: dict[str, Any], new: dict[str, Any], most: int | None) -> list[Cell]:
-    """Returns a piece of coloured text for each difference between two items, up to 20.
-
-    If ``most`` is given, each value is cut to that many terminal cells, unless it is an error.
-    """
+    """If ``most`` is given, each value is cut to that many cells, unless it is an error."""
     found = list(_compare(old, new, ()))
     cells = [
         _cell(".".join(path), before, after, None if path[0] in ERROR_FIELDS else most)
@@ -68,7 +65,6 @@ def _is_same(old: object, new: object) -> bool:
 
 
 def _shared(old: list[Any], new: list[Any]) -> int:
-    """Returns how many members at the start are the same in both lists."""
     pairs = zip(old, new, strict=False)
     return sum(1 for _ in takewhile(lambda pair: _is_same(*pair), pairs))
 

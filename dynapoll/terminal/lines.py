@@ -1,8 +1,7 @@
 """Lays out an event, or a change from a feed, as aligned lines for a terminal.
 
 A line has columns, such as the time and the type, and then details. What a reader mustn't miss,
-such as a status or an error, is wrapped onto more lines. Other fields are cut at the edge. An item
-can come from any producer, so nothing here may fail on an unexpected value.
+such as a status or an error, is wrapped onto more lines. Other fields are cut at the edge.
 """
 
 from collections.abc import Iterator
@@ -63,11 +62,7 @@ class EventLines:
         self._agent, self._key, self._call = Column(), Column(), Column()
 
     def draw(self, event: DynamoDbEvent, width: int) -> Iterator[list[Cell]]:
-        """Yields the lines of one event, for a terminal of ``width`` cells.
-
-        An event from a table's stream has an ``action``. Its line gives the time of the write and
-        the workflow, and for a modification only what changed.
-        """
+        """A table's event shows the time of the write, its workflow and, if modified, how."""
         config, rest = self._config, other_fields(event, self._config)
         narrow = max(width // 6, 8) if width < 120 else width // 4
         at, agent = time_in(event.timestamp, config), take_text(rest, "agent_name")
@@ -126,7 +121,6 @@ class EventLines:
 
 
 def change_line(change: model.Change, width: int) -> list[Cell]:
-    """Returns the line for one change from a feed, cut to ``width`` cells."""
     at = time_in(change.timestamp)
     columns: list[Cell] = [
         (fit(str(change.timestamp), 12) if at is None else clock(at, width), "dim"),
@@ -138,10 +132,7 @@ def change_line(change: model.Change, width: int) -> list[Cell]:
 
 
 def _lines(columns: list[Cell], whole: list[Cell], rest: Cell, width: int) -> Iterator[list[Cell]]:
-    """Yields the lines that hold ``columns``, then ``whole``, then ``rest``.
-
-    Each piece of ``whole`` is shown in full, on more lines if need be. ``rest`` is cut to fit.
-    """
+    """Each piece of ``whole`` is shown in full, on more lines if need be. ``rest`` is cut."""
     line = [cell for cell in columns if cell[0]]
     line[1:] = [("  " + text, colour) for text, colour in line[1:]]
     line.append((" ", None))

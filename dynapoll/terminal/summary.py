@@ -16,7 +16,6 @@ from dynapoll.terminal.timeline import Timeline
 from dynapoll.terminal.times import duration
 from dynapoll.workflows.outcome import FAILED, decides, outcome_of
 
-# These bound the memory that is used, since a table may be followed for weeks.
 _MOST_WORKFLOWS = 10_000
 _MOST_FAILURES = 5
 
@@ -33,11 +32,7 @@ class WorkflowSummary:
         self._first, self._last = float("inf"), float("-inf")
 
     def add(self, event: DynamoDbEvent, is_printed: bool) -> None:
-        """Takes in an event.
-
-        One that a filter hid still goes into the timeline and the failure, which explain the whole
-        workflow.
-        """
+        """A hidden event still goes into the timeline and the failure, which explain the whole."""
         self._read += 1
         self._printed += is_printed
         self._late += event.late and is_printed
@@ -62,7 +57,6 @@ class WorkflowSummary:
         return counts
 
     def draw(self, width: int) -> Iterator[list[Cell]]:
-        """Yields the timeline's lines, and then the failure's if the workflow failed."""
         yield from self._timeline.draw(width)
         if self._failure:
             # An ending that gives no reason is best explained by what last went wrong.
@@ -84,11 +78,7 @@ class TableSummary:
         self._decided: dict[object, tuple[object, str]] = {}
 
     def add(self, event: DynamoDbEvent, is_printed: bool) -> None:
-        """Counts an event if it was printed.
-
-        A write counts as an ending only if it made the item terminal. Removing such an item, or
-        changing its other fields, doesn't.
-        """
+        """A write counts as an ending only if it made the item terminal."""
         if not is_printed:
             return
         if len(self._workflows) <= _MOST_WORKFLOWS:
@@ -119,7 +109,6 @@ class TableSummary:
         return f"{counted(self._actions.total(), 'event')} of {over}{workflows}"
 
     def draw(self, width: int) -> Iterator[list[Cell]]:
-        """Yields the counts by action and by ending, and then the latest failures."""
         for title, tally in (("Items", self._actions), ("Workflows", self._endings)):
             if tally:
                 parts = ", ".join(f"{count:,} {word}" for word, count in tally.items())
@@ -131,7 +120,6 @@ class TableSummary:
 def _again(
     title: str, events: Iterable[DynamoDbEvent], config: Config, width: int
 ) -> Iterator[list[Cell]]:
-    """Yields a title, and under it the lines of events that are worth repeating."""
     yield []
     yield [(title, "red")]
     lines = EventLines(config)

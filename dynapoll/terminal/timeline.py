@@ -1,8 +1,4 @@
-"""Draws the timeline in the summary of ``tail``, with a bar for each agent's run and tool call.
-
-Each bar is a span, and ``presentation.spans`` decides which events make one. Rows are grouped by
-agent, and only the last 40 are drawn.
-"""
+"""Draws the timeline in the summary of ``tail``, with a bar for each of the latest spans."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -29,13 +25,11 @@ class Timeline:
         self._latest = 0.0
 
     def add(self, event: DynamoDbEvent, at: float) -> None:
-        """Takes in an event whose time is ``at``, in seconds since 1970."""
         self._latest = max(self._latest, at)
         if (mark := mark_of(event, at)) is not None:
             self._marks.append(mark)
 
     def draw(self, width: int) -> Iterator[list[Cell]]:
-        """Yields a line for each span, scaled to ``width`` cells. Yields none if there are none."""
         rows = spans_of(self._marks)
         if len(rows) > _MOST_ROWS:
             rows = rows[-_MOST_ROWS:]
@@ -68,11 +62,7 @@ class Timeline:
             ]
 
     def _reach(self, span: Span) -> float:
-        """Returns the time at which a span's bar stops.
-
-        A span with no end has lasted at least until the last event. An unpaired one gets no length,
-        because it may have ended at any time.
-        """
+        """A span with no end has lasted until the last event. An unpaired one may not have."""
         return span.start if span.unpaired else self._latest if span.end is None else span.end
 
 

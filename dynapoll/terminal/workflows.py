@@ -32,10 +32,6 @@ _LONGEST_ERROR = 300
 def draw(
     workflows: Sequence[WorkflowInfo], config: Config, width: int, now: float
 ) -> Iterator[list[Cell]]:
-    """Yields the heading, and then the lines of each workflow in the order given.
-
-    ``now`` is the time from which ages are counted, in seconds since 1970.
-    """
     width -= 1  # So that no terminal wraps a line itself.
     ids = ["WORKFLOW", *(printable(id_text(w.workflow_id)) for w in workflows)]
     states = ["STATE", *(w.state for w in workflows)]
@@ -77,17 +73,13 @@ def _widest(texts: list[str]) -> int:
 
 
 def _last_event(workflow: WorkflowInfo) -> tuple[str, str]:
-    """Returns the type and error of the workflow's ending or, if it has none, its last event.
-
-    An ending is preferred because it says more than the clean-up that follows it.
-    """
+    """Returns a type and an error. An ending says more than the clean-up that follows it."""
     event = workflow.ending or workflow.last_event
     error = " ".join(take_errors(dict(event.data)))
     return printable(event.event_type or ""), printable(error, _LONGEST_ERROR)
 
 
 def _exact(key: Key, config: Config) -> str:
-    """Returns the time that a key tells, or else the key itself."""
     time = time_in(key, config)
     return printable(id_text(key)) if time is None else format_time(round(time * 1e6), "seconds")
 
