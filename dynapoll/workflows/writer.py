@@ -195,8 +195,7 @@ def create_table(config: Config | None = None, *, stream: bool = False, **settin
     """
     if not isinstance(stream, bool):
         raise InputError(f"stream must be True or False, not {quoted(stream)}.")
-    takes = scopes.CONNECTION, scopes.KEYS, scopes.KEY_FORMAT
-    scopes.refuse_others("create_table()", settings, *takes)
+    scopes.refuse_others("create_table()", settings, *scopes.LAYOUT)
     config = resolve(config, settings)
     table = events_table(config)
     if stream and ensure_stream(table):
