@@ -105,7 +105,7 @@ def decode_item(wire: Wire) -> dict[str, Any]:
 
 
 def decode(wire: Wire) -> Any:
-    return decode_item({"value": wire})["value"]
+    return unwrap_item({"value": msgspec.convert(wire, Value)})["value"]
 
 
 def unwrap_item(item: dict[str, Any]) -> dict[str, Any]:
