@@ -1,7 +1,4 @@
-"""Sends one of the cursor's queries to DynamoDB, and turns the reply into keys and events.
-
-This runs on a reader thread, and changes none of the run's state.
-"""
+"""Sends one of the cursor's queries to DynamoDB, on a reader thread, and makes its reply."""
 
 from collections.abc import Callable
 
@@ -32,7 +29,7 @@ def read(
     if not keys:
         return QueryReply(keys, (), more)
     bounds = [bound for bound in (query.after, query.through) if bound is not None]
-    kinds = set(map(KINDS.get, map(type, [*keys, *bounds])))
+    kinds = set(map(KINDS.get, set(map(type, keys + bounds))))
     if len(kinds) > 1 or None in kinds:
         raise failures.wrong_keys(table, f"the values of {quoted(sort_key)} aren't of one key type")
     if query.keys_only:
