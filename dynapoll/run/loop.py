@@ -72,7 +72,6 @@ class Run(Generic[E]):
             keeper = Keeper(store, config.lease, self.waker.wake, self._lease_failed)
             self.checkpoint = Checkpoint(store, self.state, keeper)
         self.clock = clock or SystemClock()
-        self.clock.watch(self.waker)
         # The real time after which no event starts.
         self.deadline = inf
         self.is_open = self.has_made_last_save = False
@@ -109,6 +108,7 @@ class Run(Generic[E]):
         """Notes which thread will turn the loop. It must close the run."""
         self.waker.thread = thread
         open_runs.add(self)
+        self.clock.watch(self.waker)
 
     def turn(self, patience: float = inf) -> bool:
         """Does the next thing, or sleeps for up to ``patience`` real seconds.

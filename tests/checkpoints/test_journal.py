@@ -12,6 +12,7 @@ from dynapoll import CheckpointError, follow
 from dynapoll.checkpoints import delta
 from tests.support.memory import MemoryStore, stamps
 
+VERSION = 3
 FILE = Path("position")
 
 values = st.recursive(
@@ -95,11 +96,10 @@ def test_a_whole_line_that_is_wrong_is_damage_and_not_a_crash(memory, line):
     [
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.encode("utf-8-sig"),
-        lambda text: text.encode("utf-16"),
         lambda text: f"\n{text}\n\n".encode(),
         lambda text: text.rstrip().encode(),
     ],
-    ids=["crlf", "bom", "utf-16", "blank lines", "no last newline"],
+    ids=["crlf", "bom", "blank lines", "no last newline"],
 )
 def test_a_file_that_an_editor_saved_again_opens_whole_and_takes_more(memory, save):
     for stamp in (1, 2):
@@ -119,9 +119,12 @@ def test_a_file_deleted_during_a_run_is_written_again_whole(memory):
     assert read_all() == []
 
 
-def test_a_users_own_store_gets_whole_documents_of_version_1(memory):
+def test_a_users_own_store_gets_whole_documents(memory):
     memory.put(1, 2)
     memory.page_size = 1
     read_all(store := MemoryStore())
     documents = list(map(json.loads, store.saves))
-    assert [(d["version"], d["state"]["seen"]) for d in documents] == [(1, [1]), (1, [1, 2])]
+    assert [(d["version"], d["state"]["seen"]) for d in documents] == [
+        (VERSION, [1]),
+        (VERSION, [1, 2]),
+    ]

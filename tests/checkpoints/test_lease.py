@@ -39,7 +39,7 @@ class World:
                     self.claim = Claim(lease.me, self.claim.beat + 1, term)
                 yield self.delay()
                 if self.chance.random() < 0.1:
-                    lease.failed(self.now + offset)
+                    lease.try_again_soon(self.now + offset)
                 elif worked:
                     lease.granted(sent_at)
                 elif lease.is_taken:
@@ -85,7 +85,7 @@ def test_a_hung_renewal_leaves_time_for_another_and_a_slow_store_is_given_longer
     sent_at = lease.due
     given_up_at = sent_at + lease.request_timeout
     lease.note_latency(lease.request_timeout)
-    lease.failed(sent_at)
+    lease.try_again_soon(sent_at)
     assert (given_up_at, lease.due <= given_up_at, lease.request_timeout) == (6, True, 6)
     for seconds, timeout in [(4, 8), (60, 9), (0.01, 3)]:
         lease.note_latency(seconds)

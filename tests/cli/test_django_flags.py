@@ -14,7 +14,7 @@ from dynapoll.django import PollingCommand, TableCommand
 
 for base in (PollingCommand, TableCommand):
     parser = base().create_parser("manage.py", "mine")
-    for flag in ("-n", "--last", "--where", "--require-events", "--sort-key-format"):
+    for flag in ("-n", "--last", "--where", "--require-events"):
         parser.add_argument(flag)
 call_command("dynapoll_tail", "wf", last=2, where="n=1", no_follow=True)
 execute_from_command_line("manage.py dynapoll_tail typo -n 1 --no-follow --require-events".split())

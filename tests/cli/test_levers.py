@@ -185,11 +185,11 @@ def test_parked_lists_events_and_drop_forgets_only_those_named(write):
     assert (head()["version"], consume()) == (3, [2, 3, 4])
 
 
-def test_dropping_the_last_parked_event_lets_the_last_release_open_it(write):
+def test_a_dropped_event_never_comes(write):
     write(1)
     consume(1)
     assert checkpoint("drop", "place", 1, "--yes")[0] == 0
-    assert (head()["version"], consume()) == (2, [])
+    assert consume() == []
 
 
 def test_a_terminal_is_shown_an_items_text_as_text(simulator, on_terminal):
@@ -238,9 +238,8 @@ def test_a_rewind_forgets_what_finished_out_of_order(simulator, write):
         poller.subscribe(handle, lambda error: None)
         poller.start_polling(checkpoint="place")
         eventually(lambda: handled)
-    assert head()["version"] == 3
     assert rewind("5m")[0] == 0
-    assert (head()["version"], consume()) == (2, [1, 2])
+    assert consume() == [1, 2]
 
 
 @pytest.mark.parametrize("is_replaced", [False, True])

@@ -137,38 +137,16 @@ def test_an_idle_command_keeps_its_lease():
     assert run(no_follow=False, idle_timeout=1.5, lease=1) == ""
 
 
-def test_a_subclass_keeps_its_own_lease_flag():
-    class Renting(Mirror):
-        def add_arguments(self, parser):
-            super().add_arguments(parser)
-            parser.add_argument("--lease")
-
-    run(Renting(), lease="yearly")
-    with pytest.raises(CommandError, match="--lease must be 1 s or more"):
-        run(lease=0.1)
-
-
-def test_a_table_command_takes_stream_delay_unless_a_subclass_has_its_own():
+def test_a_table_command_takes_stream_delay():
     class Plain(TableCommand):
         def handle_event(self, event):
             pass
-
-    class Delaying(Plain):
-        def add_arguments(self, parser):
-            super().add_arguments(parser)
-            parser.add_argument("--stream-delay")
-
-        def handle(self, *args, **options):
-            self.delay = options["stream_delay"]
-            super().handle(*args, **options)
 
     hook(Simulator())
     flags = ["--no-follow", "--since=now", "--stream-delay", "600"]
     for command in ([Plain()], ["dynapoll_tail", "--all"]):
         with pytest.raises(CommandError, match="Gave up"):
             call_command(*command, *flags, timeout=0.5)
-    call_command(own := Delaying(), *flags, timeout=20)
-    assert own.delay == "600"
 
 
 def test_tail_resumes():

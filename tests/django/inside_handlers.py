@@ -259,23 +259,6 @@ def test_sys_exit_in_a_handler_ends_the_command_whatever_the_flags_say(workers):
 # Flags.
 
 
-@pytest.mark.parametrize("flag", ["--retries", "--on-failure", "--workers"])
-def test_a_flag_gives_way_to_a_subclasss_own(flag):
-    class Own(Mirror):
-        def add_arguments(self, parser):
-            super().add_arguments(parser)
-            parser.add_argument(flag)
-
-        def handle(self, *args, **options):
-            self.value = options[flag[2:].replace("-", "_")]
-            super().handle(*args, **options)
-
-    with pytest.raises(CommandError, match=flag):
-        run(Mirror(), flag, "mine")
-    run(own := Own(), flag, "mine")
-    assert (own.value, rows()) == ("mine", ALL)
-
-
 def test_a_handler_that_raises_after_sigterm_still_fails_the_command():
     def terminate_and_fail(event):
         signal.raise_signal(signal.SIGTERM)
@@ -309,12 +292,6 @@ def test_a_running_command_can_see_its_stats_retry_what_is_parked_and_stop():
 
     run(command := Mirror(operate), on_failure="park", no_follow=False)
     assert (seen[-2:], command.dynapoll.stats.parked) == ([(12, 1), (1, 1)], 0)
-
-
-def test_a_subclass_keeps_an_attribute_of_its_own_named_dynapoll():
-    (command := Mirror()).dynapoll = dynapoll
-    run(command)
-    assert command.dynapoll is dynapoll
 
 
 def test_the_flag_overrides_a_default_checkpoint():

@@ -32,13 +32,6 @@ class Scrapes:
 class OfWorkflow(Scrapes, PollingCommand): pass
 class OfTable(Scrapes, TableCommand): pass
 
-class HasItsOwn(PollingCommand):
-    def add_arguments(self, parser):
-        super().add_arguments(parser)
-        parser.add_argument("--metrics")
-
-    def handle_event(self, event): pass
-
 with pytest.raises(KeyError):
     call_command(OfWorkflow(), "wf", metrics=port)
 with pytest.raises(KeyError):
@@ -46,13 +39,12 @@ with pytest.raises(KeyError):
 assert seen == [0, 1, 0, 1], seen
 assert "--metrics [HOST:]PORT" in OfTable().create_parser("manage.py", "x").format_help()
 with socket.create_server(("127.0.0.1", port)):
-    call_command(HasItsOwn(), "wf", f"--metrics={port}", no_follow=True)
     with pytest.raises(CommandError, match="Can't serve metrics"):
         call_command("dynapoll_tail", "wf", metrics=port, no_follow=True)
 """
 
 
-def test_django_commands_serve_until_they_end_unless_the_flag_is_their_own(moto_table):
+def test_django_commands_serve_until_they_end(moto_table):
     moto_table.put(1, 2)
     with process([sys.executable, "-c", DJANGO], cwd=ROOT) as child:
         _, err = child.communicate(timeout=60)

@@ -98,7 +98,7 @@ def test_a_stuck_on_error_is_unhealthy_but_is_not_timed_as_a_handler(memory, mak
 
 def test_a_call_is_counted_in_its_bucket_and_all_above(memory, watch, monkeypatch):
     now = [0]
-    for module in ("run.calls", "sinks.loop"):
+    for module in ("run.calls", "sinks.iteration"):
         monkeypatch.setattr(f"dynapoll.{module}.real_monotonic", lambda: now[0])
     memory.put(1, 2, 3, 4)
     with dynapoll.follow("wf") as loop:

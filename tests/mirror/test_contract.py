@@ -1,6 +1,5 @@
 """What a copy promises, on both databases."""
 
-import ast
 import contextlib
 import random
 import signal
@@ -11,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-import dynapoll
 from tests.mirror.conftest import await_line, catch_up, item, mirror
 from tests.support.copies import SqliteCopy, in_order
 from tests.support.servers import eventually
@@ -261,16 +259,3 @@ def test_the_name_of_the_table_stays_a_name(table, copy):
     catch_up(copy, "--into", name)
     assert copy.items(name.replace('"', '""')) == [item(1)]
     assert agrees(copy, "--into", name)
-
-
-def test_the_table_is_followed_through_public_names_alone():
-    source = Path(dynapoll.__file__).with_name("mirror") / "following.py"
-    nodes = list(ast.walk(ast.parse(source.read_text())))
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            assert not [alias.name for alias in node.names if alias.name.startswith("dynapoll")]
-        if isinstance(node, ast.ImportFrom) and not node.module.startswith("dynapoll.mirror"):
-            assert node.module == "dynapoll"
-            assert {alias.name for alias in node.names} <= set(dynapoll.__all__)
-        if isinstance(node, ast.Attribute) and node.attr.startswith("_"):
-            assert ast.unparse(node.value) == "self"

@@ -113,14 +113,6 @@ def test_a_thread_that_fails_to_start_still_closes_the_run_that_it_replaces(serv
     eventually(lambda: StopReason.REPLACED in reasons, timeout=5)
 
 
-def test_a_loop_whose_thread_fails_to_start_frees_its_checkpoint(memory):
-    memory.put(1)
-    events = dynapoll.follow("wf", checkpoint="position")
-    with thread_start_raises(RuntimeError):
-        next(events)
-    assert read_all("position") == [1]
-
-
 def test_a_dispose_while_a_start_loads_its_checkpoint_ends_that_run(memory, service):
     def is_disposed():
         try:

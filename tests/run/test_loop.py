@@ -92,7 +92,7 @@ class Driver(Sink, Store):
         # The most events that may be taken between two commits, and how many have been.
         self.most_events, self.taken = None, 0
         self.save_seconds, self.asleep_until, self.faults = 0, None, []
-        with kept_by_hand(), mock.patch("dynapoll.run.loop.Readers", lambda _, answer: self):
+        with kept_by_hand(), mock.patch("dynapoll.run.loop.Readers", return_value=self):
             self.machine = Run(self.source, Config(**settings), self, self)
         self.machine.report = self._report
         self.machine.attach(self)

@@ -27,8 +27,9 @@ def test_any_call_from_any_thread(memory, make_service, clock, stack, seed):
         memory.put(*range(400), workflow=workflow)
     threads = []
     # The clock is told of each run's thread, which gives a count of runs to check against.
-    counting = type("Counting", (), {"now": staticmethod(clock.now), "watch": threads.append})()
-    counting.wait_until = lambda event, deadline: event.wait(0.001)
+    counting = type("Counting", (), {"now": staticmethod(clock.now)})()
+    counting.watch = lambda waker: threads.append(waker.thread)
+    counting.sleep = lambda waker, until, patience: waker.sleep(0.001)
     service = make_service(clock=counting)
     stores, history, faults = {"a": MemoryStore(), "b": MemoryStore()}, [], []
     alone, inner_chance = threading.Lock(), random.Random(seed)

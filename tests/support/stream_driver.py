@@ -57,7 +57,7 @@ class Driver:
         with (
             kept_by_hand(),
             mock.patch("dynapoll.run.loop.Readers", readers.connect),
-            mock.patch("dynapoll.sinks.workers.Pool", lambda *_: workers),
+            mock.patch("dynapoll.sinks.workers.Pool", return_value=workers),
         ):
             source, run_clock = TableSource(config, **start), _Clock(self, readers, workers)
             self.machine = run = Run(source, config, self.store, run_clock, audience.calls)

@@ -19,7 +19,7 @@ def test_it_starts_at_the_first_next_and_ends_with_the_workflow(memory):
     events = follow("wf")
     assert (polling_threads(), memory.queries, events.reason) == ([], [], None)
     assert next(events).timestamp == 1
-    assert polling_threads()[0].daemon
+    assert polling_threads() == []  # The loop is turned by this thread.
     assert (stamps(events), events.reason) == ([2], StopReason.FAILED)
 
 
@@ -66,9 +66,8 @@ def test_the_timeout_is_checked_inside_a_page_too(memory, monkeypatch):
     memory.put(1, 2)
     with follow("wf", timeout=30) as events:
         next(events)
-        monkeypatch.setattr(
-            "dynapoll.sinks.foreground.real_monotonic", lambda: real_monotonic() + 31
-        )
+        for module in ("sinks.foreground", "run.loop"):
+            monkeypatch.setattr(f"dynapoll.{module}.real_monotonic", lambda: real_monotonic() + 31)
         with pytest.raises(TimeoutError):
             next(events)
 

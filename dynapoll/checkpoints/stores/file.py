@@ -53,8 +53,8 @@ class FileStore(Store):
             self._lock = FileLock(self.path, wait=False)
         except BlockingIOError as error:
             raise CheckpointError(
-                f"The checkpoint {self.name} is in use by another poller. "
-                "Stop that one, or give this one a file of its own."
+                f"The checkpoint {self.name} is in use by a poller. "
+                "Stop that one first, or use another checkpoint."
             ) from error
         except OSError as error:  # Its own text has the path, which may hold a password.
             raise CheckpointError(
