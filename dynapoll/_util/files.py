@@ -118,7 +118,8 @@ class FileLock:
     however it dies. A forked child doesn't hold its parent's locks.
 
     The lock file is never deleted, since two processes could then lock two different files that had
-    the same name.
+    the same name. The package ``filelock`` isn't used, because it makes missing folders, and
+    imports ``ssl``, which gevent must patch first.
     """
 
     def __init__(self, path: Path, *, wait: bool) -> None:

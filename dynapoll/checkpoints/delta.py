@@ -23,10 +23,7 @@ Delta = dict[str, Any]
 
 
 def diff(old: Any, new: Any) -> Delta:
-    """Returns the delta that turns ``old`` into ``new``.
-
-    Neither is changed, but the delta may share objects with ``new``.
-    """
+    """Changes neither value, but the delta may share objects with ``new``."""
     if isinstance(old, dict) and isinstance(new, dict):
         keys = {
             name: diff(old[name], value) if name in old else {"is": value}

@@ -9,9 +9,6 @@ the holder's whole term.
 Each process measures the term on its own monotonic clock, so their clocks needn't agree. The holder
 counts from just before it sent its last renewal, and a standby counts from just after it saw that
 renewal. So the holder always stops trusting its lease before a standby may take it.
-
-This module does no I/O and reads no clock. ``keeper.py`` makes the requests, and passes in their
-results and the time, in seconds.
 """
 
 import enum
@@ -22,10 +19,7 @@ import attrs
 
 @attrs.frozen
 class Claim:
-    """The lease as the store records it. ``Claim()`` means that nobody has ever taken it.
-
-    Two claims are equal if they have the same holder and heartbeat.
-    """
+    """The lease as the store records it. ``Claim()`` means that nobody has ever taken it."""
 
     # None if the lease is free.
     holder: str | None = None
@@ -71,18 +65,11 @@ class Lease:
         self._seen_since = 0.0
 
     def holds(self, now: float) -> bool:
-        """Returns whether the lease was taken or renewed less than a term ago.
-
-        If so, no other process can have taken it. If not, it may still be ours in the store, and a
-        late renewal can bring it back.
-        """
+        """Returns whether it is certain that no other process has taken the lease."""
         return now < self._valid_until
 
     def saw(self, claim: Claim, now: float) -> LeaseVerdict:
-        """Notes the claim that a standby has just read, and returns what to do about it.
-
-        ``now`` must be a time after the reply arrived. This also sets ``due``, for the next read.
-        """
+        """Notes the claim that a standby has read. ``now`` must be after the reply arrived."""
         before, self._seen = self._seen, claim
         if claim != before:
             self._seen_since = now
@@ -98,11 +85,7 @@ class Lease:
         self._valid_until, self.due = sent_at + self.term, sent_at + self.term / 3
 
     def note_latency(self, seconds: float) -> None:
-        """Notes how long a request took to work or fail, so that a slow store is given longer.
-
-        The next request is allowed twice as long, but at least a third of a term and at most a
-        whole one.
-        """
+        """Notes how long a request took to work or fail, so that a slow store is given longer."""
         self.request_timeout = min(max(self.term / 3, 2 * seconds), self.term)
 
     def try_again_soon(self, sent_at: float) -> None:

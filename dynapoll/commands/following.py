@@ -14,6 +14,7 @@ import attrs
 from dynapoll._util.interrupts import until_signalled
 from dynapoll.checkpoints.targets import CheckpointTarget, store_for
 from dynapoll.commands import exits
+from dynapoll.commands.handle import RunHandle
 from dynapoll.commands.where import Condition, Partition
 from dynapoll.config import Config
 from dynapoll.dynamodb.failures import UNREACHABLE
@@ -24,7 +25,6 @@ from dynapoll.run.loop import Run
 from dynapoll.run.source import E, Source, StopReason
 from dynapoll.sinks.follower import Follower
 from dynapoll.sinks.foreground import Foreground
-from dynapoll.sinks.handle import RunHandle
 from dynapoll.sinks.iteration import Iteration
 from dynapoll.streams.source import TableSource, check_on_backfilled
 from dynapoll.workflows.source import WorkflowSource

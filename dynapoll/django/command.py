@@ -21,6 +21,7 @@ from dynapoll._util.tracebacks import safe_to_print
 from dynapoll.checkpoints.targets import CheckpointTarget
 from dynapoll.commands import exits, flags
 from dynapoll.commands.following import FollowRequest, ending_of, serving_metrics
+from dynapoll.commands.handle import RunHandle
 from dynapoll.django.handling import Handling
 from dynapoll.django.store import DatabaseCheckpoint
 from dynapoll.django.transactions import Transactions
@@ -36,7 +37,6 @@ from dynapoll.events import DynamoDbEvent
 from dynapoll.run.loop import Run
 from dynapoll.run.narration import log_error, logger
 from dynapoll.run.parking import NoRoom
-from dynapoll.sinks.handle import RunHandle
 from dynapoll.sinks.workers import with_workers
 from dynapoll.terminal.console import Console
 

@@ -1,17 +1,22 @@
 """Gives the metrics one way to observe a poller, a loop or a command, and judges its health."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from dynapoll._util.fork import ForkSafeLock
 from dynapoll._util.text import quoted
 from dynapoll.errors import InputError
 from dynapoll.run.loop import Run
-from dynapoll.sinks.follower import Follower
-from dynapoll.sinks.handle import RunHandle
 from dynapoll.sinks.poller import Poller
 
-Watchable: TypeAlias = Poller[Any] | Follower[Any] | RunHandle
+
+class _HasRun(Protocol):
+    """A loop, or a command's ``self.dynapoll``."""
+
+    _run: Run[Any]
+
+
+Watchable: TypeAlias = Poller[Any] | _HasRun
 
 # Guards replacing the observers of any poller's calls.
 _observers_lock = ForkSafeLock()
@@ -28,9 +33,8 @@ class Watch:
         self.run: Callable[[], Run[Any] | None]
         if isinstance(target, Poller):
             self.run, self._calls = lambda: target._run, target._audience.calls
-        elif isinstance(target, Follower | RunHandle):
+        elif isinstance(run := getattr(target, "_run", None), Run):
             # A loop closes when its last reference is dropped, so keep the run and not the loop.
-            run = target._run
             self.run, self._calls = lambda: run, run.calls
         else:
             raise InputError(

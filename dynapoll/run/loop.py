@@ -27,7 +27,7 @@ from dynapoll.config import Config
 from dynapoll.config.parts import Pace
 from dynapoll.errors import CheckpointError, DynapollError, SourceError, restated
 from dynapoll.run.calls import Calls
-from dynapoll.run.clock import Clock, SystemClock
+from dynapoll.run.clock import Clock
 from dynapoll.run.commits import PROGRESS_EVERY, Commits
 from dynapoll.run.lanes import Send
 from dynapoll.run.ledger import Ledger
@@ -71,7 +71,7 @@ class Run(Generic[E]):
         if store is not None:
             keeper = Keeper(store, config.lease, self.waker.wake, self._lease_failed)
             self.checkpoint = Checkpoint(store, self.state, keeper)
-        self.clock = clock or SystemClock()
+        self.clock = clock or Clock()
         # The real time after which no event starts.
         self.deadline = inf
         self.is_open = self.has_made_last_save = False

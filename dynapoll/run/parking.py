@@ -7,14 +7,11 @@ the same *item* (the same partition key and sort key) are parked behind it, to k
 import json
 from collections import deque
 from collections.abc import Hashable
-from datetime import datetime
 from typing import Any
 
-import msgspec
-
 from dynapoll._util.text import printable
-from dynapoll.dynamodb import codec
-from dynapoll.events import DynamoDbEvent, class_for, is_removal, with_only_keys
+from dynapoll.events import DynamoDbEvent
+from dynapoll.events.stored import dump, load
 
 # The limits on parked events, so that an outage of whatever the handler calls can't park a whole
 # table.
@@ -46,11 +43,11 @@ class ParkingLot:
         """Replaces the contents with those from a checkpoint. Raises if a record is damaged."""
         self.stored, self._by_item, self._bytes = {}, {}, 0
         for number in sorted(stored, key=int):
-            self._add(number, _load(stored[number]["event"]), stored[number])
+            self._add(number, load(stored[number]["event"]), stored[number])
 
     def event(self, number: str) -> DynamoDbEvent:
         """Returns a new copy of the parked event with this number, which a handler may modify."""
-        return _load(self.stored[number]["event"])
+        return load(self.stored[number]["event"])
 
     def oldest_of_item(self, event: DynamoDbEvent) -> str | None:
         """Returns the number of the oldest parked event of this event's item, or ``None``."""
@@ -65,7 +62,7 @@ class ParkingLot:
         if len(self.stored) >= MOST_EVENTS:
             raise NoRoom(f"{len(self.stored):,} events are parked already, which is the limit")
         try:
-            record = {"event": _dump(event), "error": _error_text(cause)}
+            record = {"event": dump(event), "error": _error_text(cause)}
         except ValueError as error:
             raise NoRoom(f"it can't be stored: {str(error).rstrip('.')}") from error
         if self._bytes + _size(record) > MOST_BYTES:
@@ -110,44 +107,3 @@ def _size(record: dict[str, Any]) -> int:
 
 def _error_text(cause: BaseException | None) -> str | None:
     return None if cause is None else printable(repr(cause), 300)
-
-
-def _dump(event: DynamoDbEvent) -> dict[str, Any]:
-    """Returns an event as JSON values. Keys and items use DynamoDB's typed JSON, to stay exact."""
-    values = {
-        "keys": [codec.encode(key) for key in (event.workflow_id, event.timestamp)],
-        "data": codec.encode_item(event.data),
-        "previous": event.previous and codec.encode_item(event.previous),
-    }
-    return {
-        **codec.to_json_values(values),
-        "event_type": event.event_type,
-        "is_terminal": event.is_terminal,
-        "action": event.action,
-        "written_at": event.written_at and event.written_at.isoformat(),
-        "record_id": event.record_id,
-        "generation": event.generation,
-        "keys_only": event.keys_only,
-    }
-
-
-def _load(stored: dict[str, Any]) -> DynamoDbEvent:
-    """Rebuilds the event that ``_dump`` stored. Raises if the record is damaged.
-
-    A field that is added to both functions needs a default here, since older checkpoints lack it.
-    """
-    partition_key, sort_key = map(codec.decode, stored["keys"])
-    event = class_for(stored["event_type"])(
-        partition_key,
-        sort_key,
-        stored["event_type"],
-        codec.decode_item(stored["data"]),
-        is_terminal=msgspec.convert(stored["is_terminal"], bool),
-        action=msgspec.convert(stored["action"], str),
-        previous=stored["previous"] and codec.decode_item(stored["previous"]),
-        written_at=stored["written_at"] and datetime.fromisoformat(stored["written_at"]),
-        record_id=msgspec.convert(stored["record_id"], str),
-        generation=msgspec.convert(stored["generation"], int),
-        keys_only=msgspec.convert(stored["keys_only"], bool),
-    )
-    return with_only_keys(event) if is_removal(event) and not event.keys_only else event

@@ -26,11 +26,7 @@ _FULL_PAGE = 2048
 
 
 class PlanLane:
-    """Runs one plan, and remembers its current request until that has been answered.
-
-    The plan is never resumed while a request is unanswered. ``failing`` is True from a failed try
-    of a request until its reply comes.
-    """
+    """Runs one plan. ``failing`` is True from a failed try of a request until its reply comes."""
 
     def __init__(self, plan: Plan[None]) -> None:
         self.failing = False
@@ -54,12 +50,10 @@ class PlanLane:
         return self._unanswered
 
     def answer(self, reply: object) -> None:
-        """Stores the reply to the current request. The plan gets it at the next ``next_step``."""
         self._unanswered, self._reply, self.failing = None, reply, False
         self._limit = min(self._limit + self._limit // 4 + 1, _FULL_PAGE)
 
     def failed(self, *, throttled: bool) -> None:
-        """Records that a try of the current request failed. Throttling also lowers ``limit``."""
         self.failing = True
         if throttled:
             self._limit = max(self._limit // 4, 1)

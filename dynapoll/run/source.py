@@ -59,7 +59,7 @@ class Read:
 
     # Makes the request, on a reader thread, and returns the reply.
     request: Callable[[], Any]
-    # Is given the reply, on the run's thread. The lane is then asked for its next step.
+    # Is given the reply, on the loop's thread. The lane is then asked for its next step.
     accept: Callable[[Any], None]
     # Is given the error if ``request`` raised, and returns the error to report. The lane then backs
     # off, and is asked for a step again.
@@ -76,10 +76,7 @@ class Read:
 
 @attrs.frozen
 class Page(Generic[E]):
-    """A step that delivers events and then saves. A page with no events only saves.
-
-    This lane is then asked for its next step before any other.
-    """
+    """A step that delivers events, or with none only saves. This lane is then asked first."""
 
     events: Sequence[E]
     # Is called with each event's receipt when that event is finished, so that the source can move
@@ -118,10 +115,7 @@ class Wait:
 
 @attrs.frozen
 class Rest:
-    """A step that sleeps until the time ``until``, whatever progress other lanes make.
-
-    The sleep ends early if a ``Rouse`` names this lane, or the run is asked to finish.
-    """
+    """A step that sleeps until the time ``until``, a ``Rouse`` that names it, or a finish."""
 
     until: float = inf
 

@@ -7,10 +7,7 @@ import attrs
 
 @attrs.frozen
 class Stats:
-    """A snapshot of one run of a poller or loop. A run lasts from a start to its stop.
-
-    The snapshot doesn't change, so read ``stats`` again for new figures. Any member that doesn't
-    apply is ``None``.
+    """A snapshot of one run of a poller or loop. Any member that doesn't apply is ``None``.
 
     The counters start from 0 at each run. They are ``polls``, ``events``, ``late_events``,
     ``errors`` and ``backfilled``. The other members describe the present, so after a restart

@@ -67,7 +67,7 @@ class Poller(Generic[E]):
     its events. It also has three blinker signals, and is their sender:
 
     - ``on_event`` calls ``receiver(sender, event=...)`` for each event, on the polling thread or on
-      one of a table's workers.
+      one of a table's workers. Under ``run``, the polling thread is the caller's.
     - ``on_error`` calls ``receiver(sender, error=...)`` for each failure, on the polling thread.
     - ``on_stop`` calls ``receiver(sender, reason=...)`` on the polling thread, once for each *run*.
       A run lasts from one ``start_polling`` until the polling stops.

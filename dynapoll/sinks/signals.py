@@ -41,9 +41,8 @@ class PollerSignal(blinker.Signal):
     listens to), to a function that returns the receiver, or ``None`` once that has been garbage
     collected.
 
-    A receiver may ask for only certain *topics*. When a DynamoDB table is polled, an event's topic
-    is its partition key. Receivers are indexed by topic, so delivering an event takes no time for
-    the receivers of other topics.
+    A receiver may ask for only certain *topics*, which are a table's partition keys. Delivering an
+    event takes no time for the receivers of other topics.
     """
 
     def __init__(
@@ -52,12 +51,7 @@ class PollerSignal(blinker.Signal):
         on_change: Callable[[], None] = _nothing,
         on_disconnect: Callable[[], None] = _nothing,
     ) -> None:
-        """Makes a signal with no receivers, whose docstring is ``doc``.
-
-        ``on_change`` is called when a receiver connects or is garbage collected. It may run inside
-        the garbage collector, so it must not block. ``on_disconnect`` is called when a receiver is
-        disconnected on purpose.
-        """
+        """``on_change`` hears of a connection or a garbage collection, and mustn't block."""
         super().__init__(doc)
         self._on_change = on_change
         self._on_disconnect = on_disconnect

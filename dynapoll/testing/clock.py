@@ -5,6 +5,7 @@ import threading
 import weakref
 
 from dynapoll._util.monotonic import real_monotonic
+from dynapoll.run.clock import Clock
 from dynapoll.run.sync import Waker
 
 # The real seconds that ``advance`` waits for a poller that is in a request or a callback. After
@@ -14,7 +15,7 @@ _PATIENCE = 5.0
 _ROUNDING = 1e-9
 
 
-class ManualClock:
+class ManualClock(Clock):
     """A clock that moves only when you call ``advance``. Pass it to a poller as ``clock=``.
 
     The poller's intervals, retries and time-outs then take no real time, so a test can cover a

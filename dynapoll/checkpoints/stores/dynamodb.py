@@ -68,10 +68,6 @@ class DynamoDbCheckpointStore(Store):
     memory changes only after the head's write has succeeded, so a failed save can be repeated. Only
     the thread that reads and writes the text uses it. The methods on the lease don't, and may run
     on another thread.
-
-    A method that takes ``holder`` returns False if that isn't the lease's holder. A temporary
-    failure raises ``SourceError``, and any other raises ``CheckpointError``. A table that vanishes
-    after it has been used is such a permanent failure, and isn't made again.
     """
 
     is_shared = True
@@ -112,7 +108,6 @@ class DynamoDbCheckpointStore(Store):
         self._next_turn = 0.0
 
     def look(self) -> Claim:
-        """Returns the lease. If the table is missing from the start, creates it where allowed."""
         with self._translating_errors():
             try:
                 reply = call(
@@ -136,7 +131,6 @@ class DynamoDbCheckpointStore(Store):
             return Claim(head.get("holder"), int(head["beat"]), float(head["term"]))
 
     def take(self, seen: Claim, holder: str, term: float) -> bool:
-        """Takes the lease, unless its holder or heartbeat has changed since it was ``seen``."""
         values = {"holder": holder, "term": term, "version": _VERSION, "beat": seen.beat + 1}
         if seen.holder is None:
             # The heartbeat is compared even though the lease is free. Otherwise a request that was
@@ -155,10 +149,7 @@ class DynamoDbCheckpointStore(Store):
         return self._update("REMOVE #holder", "#holder = :me", {"me": holder})
 
     def read(self) -> str | None:
-        """Returns the whole text, or ``None`` if nothing has been saved.
-
-        This also prepares for writing: it names a new series, and notes any garbage that it finds.
-        """
+        """Also prepares for writing: it names a new series, and notes any garbage that it finds."""
         # A query isn't atomic, so a save during it can make a chunk seem to be missing. Read again
         # in that case. If the count of saves is then the same, the chunk really is missing.
         saves_before = None
@@ -183,11 +174,7 @@ class DynamoDbCheckpointStore(Store):
         return whole or None
 
     def write(self, holder: str, text: str, *, is_whole: bool) -> bool:
-        """Replaces the text if ``is_whole``, or else appends to it. Then deletes some garbage.
-
-        Repeating a write that failed is safe. It puts the same text under the same keys, and skips
-        the chunks that are known to have been stored.
-        """
+        """A repeat puts the same text under the same keys, and skips the chunks that are there."""
         if text is self._last_text:  # This write worked, but Ctrl-C came before it returned.
             return True
         own, series, tail = self._own_series, self._series.copy(), self._tail + text
