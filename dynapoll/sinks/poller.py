@@ -220,7 +220,8 @@ class Poller(Generic[E]):
             try:
                 self._launch(start, make_parts, on_thread=False)
             finally:
-                self._turn(start)
+                # The program's own signal handlers and time limits raise on this thread too.
+                self._turn(start, DynapollError)
             if start.run is None:  # The same source was being polled already.
                 self.wait()
 
@@ -270,7 +271,7 @@ class Poller(Generic[E]):
             run.stop(start.stopped)
         thread = threading.current_thread()
         if on_thread:
-            turn, name = partial(self._turn, start), f"dynapoll-{run.name}"
+            turn, name = partial(self._turn, start, BaseException), f"dynapoll-{run.name}"
             thread = threading.Thread(target=turn, name=name, daemon=True)
         try:
             run.begin(thread)
@@ -288,8 +289,8 @@ class Poller(Generic[E]):
         run.open()
         self._last_opened = run
 
-    def _turn(self, start: _Start) -> None:
-        """Turns a run's loop to its end."""
+    def _turn(self, start: _Start, caught: type[BaseException]) -> None:
+        """Turns a run's loop to its end. An exception of the type ``caught`` becomes its error."""
         if (run := start.run) is None or not start.claim.acquire(blocking=False):
             return
         with self._no_waiting.enter():
@@ -301,9 +302,7 @@ class Poller(Generic[E]):
                     self._open(run)
                 while run.turn():
                     pass
-            except BaseException as cause:
-                if run.life.is_abandoned:
-                    raise
+            except caught as cause:
                 run.crash(cause)
             finally:
                 run.close(partial(self._announce, run))

@@ -1,0 +1,30 @@
+"""Signals and late replies that land at an awkward moment for the loop's thread."""
+
+import signal
+import threading
+
+import pytest
+
+import dynapoll
+from dynapoll import StopReason
+from dynapoll.checkpoints.lease import Lease
+from dynapoll.checkpoints.store import Store, StoreMaker
+from dynapoll.testing import EventRecorder, ManualClock
+from tests.support.memory import Gate, MemoryStore, stamps
+
+
+@pytest.mark.parametrize("error", [SystemExit(3), TimeoutError("too long")])
+def test_run_lets_out_what_the_programs_own_signal_handler_raises(memory, service, stack, error):
+    def interrupt(*_):
+        raise error
+
+    def sleep(*_):
+        signal.raise_signal(signal.SIGUSR1)
+
+    stack.callback(signal.signal, signal.SIGUSR1, signal.signal(signal.SIGUSR1, interrupt))
+    stack.enter_context(pytest.MonkeyPatch.context()).setattr(ManualClock, "sleep", sleep)
+    stack.callback(memory.hang_next_query().open)
+    recorder = EventRecorder(service)
+    with pytest.raises(type(error)):
+        service.run("wf")
+    assert (service.wait(0), recorder.errors) == (StopReason.STOPPED, [])
