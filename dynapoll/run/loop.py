@@ -317,6 +317,10 @@ class Run(Generic[E]):
             if not self.is_open:
                 raise
             self.life.crash(error)
+        except KeyboardInterrupt:
+            if self.life.is_abandoned and self.checkpoint:  # The last save would hang as well.
+                self.checkpoint.unload()
+            raise
 
     def _watch_calls(self) -> None:
         if self.sink.is_watched:

@@ -28,3 +28,19 @@ def test_run_lets_out_what_the_programs_own_signal_handler_raises(memory, servic
     with pytest.raises(type(error)):
         service.run("wf")
     assert (service.wait(0), recorder.errors) == (StopReason.STOPPED, [])
+
+
+def test_a_second_ctrl_c_does_not_wait_for_a_hung_save_again(memory, service):
+    def save(text):
+        if recorder.events:
+            tries.append(text)
+            if len(tries) == 1:
+                signal.raise_signal(signal.SIGINT)
+                signal.raise_signal(signal.SIGINT)
+
+    memory.put(1)
+    recorder, store, tries = EventRecorder(service), MemoryStore(), []
+    store.save = save
+    with pytest.raises(KeyboardInterrupt):
+        service.run("wf", checkpoint=store)
+    assert len(tries) == 1
