@@ -173,8 +173,10 @@ class Keeper:
 
     def _release(self) -> None:
         # If this fails, the next holder only has to wait for the lease to run out.
+        # A file's lock never runs out, and Ctrl-C can come before it is noted as taken.
+        may_hold = (lease := self.lease).is_taken or not self._store.is_shared
         with contextlib.suppress(CheckpointError):
-            for _ in closing_tries() if (lease := self.lease).is_taken else ():
+            for _ in closing_tries() if may_hold else ():
                 with contextlib.suppress(SourceError):
                     _timed(lease, self._store.release, lease.me)
                     return

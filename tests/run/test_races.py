@@ -44,3 +44,13 @@ def test_a_second_ctrl_c_does_not_wait_for_a_hung_save_again(memory, service):
     with pytest.raises(KeyboardInterrupt):
         service.run("wf", checkpoint=store)
     assert len(tries) == 1
+
+
+def test_ctrl_c_frees_a_file_that_was_just_locked(memory, monkeypatch):
+    memory.put(1, kind="workflow_complete")
+    with monkeypatch.context() as patch:
+        patch.setattr(Lease, "granted", lambda *_: signal.raise_signal(signal.SIGINT))
+        interrupted = dynapoll.follow("wf", checkpoint="position")
+        with pytest.raises(KeyboardInterrupt):
+            next(interrupted)
+    assert stamps(dynapoll.follow("wf", checkpoint="position")) == [1]
