@@ -104,9 +104,9 @@ class Keeper:
                         self._step()
         except Exception as cause:
             message = f"Can't keep the lease of the checkpoint {self._store.name}: {quoted(cause)}."
-            self._on_error(
-                cause if isinstance(cause, CheckpointError) else CheckpointError(message)
-            )
+            error = cause if isinstance(cause, CheckpointError) else CheckpointError(message)
+            if not self._is_closed:
+                self._on_error(error)
         if self._is_closed and not was_taken:
             self._release()  # This thread may have taken it just as the keeper closed.
         self._store.leave_thread()

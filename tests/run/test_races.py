@@ -54,3 +54,31 @@ def test_ctrl_c_frees_a_file_that_was_just_locked(memory, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             next(interrupted)
     assert stamps(dynapoll.follow("wf", checkpoint="position")) == [1]
+
+
+def test_a_late_failure_of_the_lease_does_not_change_why_a_run_ended(memory, make_service):
+    class Failing(Store, StoreMaker):
+        name, is_shared = "failing", True
+
+        def _store(self):
+            return self
+
+        def read(self):
+            return None
+
+        def write(self, holder, text, *, is_whole):
+            return True
+
+        def renew(self, holder):
+            keepers.append(threading.current_thread())
+            gate.block()
+            raise dynapoll.CheckpointError("The table is gone.")
+
+    gate, keepers, service = Gate(), [], make_service(lease=1)
+    service.subscribe(id)
+    service.start_polling("wf", checkpoint=Failing())
+    gate.wait_until_reached()
+    assert service.stop_polling()
+    gate.open()
+    keepers[0].join(5)
+    assert (service.wait(0), service.error) == (StopReason.STOPPED, None)
