@@ -53,7 +53,7 @@ class Calls:
 
     def end(self, thread: int) -> None:
         """Records that this thread's call, if it had one, has ended, and tells the observers."""
-        if (call := self.running.pop(thread, None)) is not None:
+        if (call := self.running.pop(thread, None)) is not None and self.observers:
             for observe in self.observers:
                 observe(real_monotonic() - call[1])
 

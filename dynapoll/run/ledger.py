@@ -24,7 +24,7 @@ from typing import Any
 from dynapoll.errors import ParkingError, ReceiverError
 from dynapoll.run.life import Life
 from dynapoll.run.parking import NoRoom, ParkingLot
-from dynapoll.run.sink import Action, Call, Entry, Failed, Outcome, Sink
+from dynapoll.run.sink import HANDLED, Action, Call, Entry, Failed, Outcome, Sink
 from dynapoll.run.source import Page
 
 # For a sink that reads ahead, reading goes on until the unfinished events reach either limit.
@@ -42,6 +42,7 @@ class Ledger:
         partition_of: Callable[[Any], Hashable] | None,
     ) -> None:
         self._sink, self._lot, self._life = sink, lot, life
+        self._width, self._max_size = sink.width, sink.max_size
         self._line_of = partition_of if sink.width > 1 else None
         self._lines: dict[Hashable, deque[Entry]] = {}
         # The lines that aren't held, in the order in which they became ready.
@@ -70,7 +71,7 @@ class Ledger:
 
     @property
     def can_start(self) -> bool:
-        return bool(self._ready or self._again) and self.running < self._sink.width
+        return bool(self._ready or self._again) and self.running < self._width
 
     @property
     def next_retry(self) -> float:
@@ -98,14 +99,14 @@ class Ledger:
 
     def start(self) -> list[Entry] | None:
         """Returns the next list for the sink, or ``None`` if none may start now."""
-        while (self._ready or self._again) and self.running < self._sink.width:
+        while (self._ready or self._again) and self.running < self._width:
             if self._again:
                 entries = self._again.popleft()
-            elif self._sink.max_size == 1:
+            elif self._max_size == 1:
                 entries = [self._ready.popleft().popleft()]
             else:
                 line = self._ready.popleft()
-                entries = [line.popleft() for _ in range(min(len(line), self._sink.max_size))]
+                entries = [line.popleft() for _ in range(min(len(line), self._max_size))]
             if self._lot.stored and self._is_held_back(entries):
                 if self._life.ended:
                     break
@@ -116,7 +117,7 @@ class Ledger:
         return None
 
     def settle(self, entries: list[Entry], outcome: Outcome, now: float) -> None:
-        if outcome is Call.HANDLED:
+        if outcome is HANDLED:
             return self.handled(entries)
         self.running -= 1
         if outcome in (Call.NOT_MADE, Call.MUTED):

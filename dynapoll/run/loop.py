@@ -37,7 +37,7 @@ from dynapoll.run.parking import ParkingLot
 from dynapoll.run.pool import Pool
 from dynapoll.run.readers import Readers, unexpected
 from dynapoll.run.reading import Reading, Reply
-from dynapoll.run.sink import Call, Entry, Failed, Outcome, Sink
+from dynapoll.run.sink import HANDLED, Call, Entry, Failed, Outcome, Sink
 from dynapoll.run.source import Backfilled, E, Source, StopReason
 from dynapoll.run.state import RunState
 from dynapoll.run.stats import Stats
@@ -247,7 +247,7 @@ class Run(Generic[E]):
         self._watch_calls()
         take, handled = self.sink.take, self.ledger.handled
         for entries in self.hand_out():
-            if (outcome := take(entries)) is Call.HANDLED:
+            if (outcome := take(entries)) is HANDLED:
                 handled(entries)
             elif outcome is not None:
                 self.settle(entries, outcome)
@@ -265,7 +265,7 @@ class Run(Generic[E]):
         self._watch_calls()
         with self.calls.during(backfill, is_timed=False):
             outcome = self.sink.backfilled(backfill.generation)
-        if outcome is Call.HANDLED:
+        if outcome is HANDLED:
             backfill.done()
         elif isinstance(outcome, Failed):
             self.life.errors += outcome.errors

@@ -50,6 +50,10 @@ class Call(enum.Enum):
     NOT_MADE = enum.auto()
 
 
+# An alias, because looking up an enum's member for each event takes measurable CPU in a backlog.
+HANDLED = Call.HANDLED
+
+
 class Action(enum.Enum):
     """What becomes of events whose last try has failed. The values are those of ``on_failure``."""
 

@@ -10,13 +10,10 @@ from dynapoll._util.monotonic import real_monotonic
 from dynapoll.errors import DynapollError, ReceiverError, StateError
 from dynapoll.run.loop import Run
 from dynapoll.run.narration import log_error
-from dynapoll.run.sink import Action, Call, Entry, Failed, Outcome, Sink
+from dynapoll.run.sink import HANDLED, Action, Call, Entry, Failed, Outcome, Sink
 from dynapoll.run.source import StopReason
 from dynapoll.sinks.audience import NOT_WANTED, Audience, Subscriber, guarded
 from dynapoll.sinks.policy import Policy, after_backfilled
-
-# An alias, because looking up an enum's member for each event takes measurable CPU in a backlog.
-_HANDLED = Call.HANDLED
 
 
 class Callbacks(Sink):
@@ -62,7 +59,7 @@ class Callbacks(Sink):
                 else:
                     continue
                 if result is None or check_result(result) is not NOT_WANTED:
-                    outcome = _HANDLED
+                    outcome = HANDLED
                 elif outcome is None:
                     outcome = Call.UNWANTED
             except BaseException as cause:  # Even sys.exit() mustn't end the thread.
@@ -80,7 +77,7 @@ class Callbacks(Sink):
         try:
             for receiver in self._audience.on_backfilled.receivers_for(sender):
                 check_result(receiver(sender, generation=generation))
-                outcome = Call.HANDLED
+                outcome = HANDLED
         except BaseException as cause:
             return after_backfilled(cause)
         if outcome is Call.NOT_MADE:  # A later run makes the call.
