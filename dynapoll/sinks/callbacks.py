@@ -33,8 +33,8 @@ class Callbacks(Sink):
         return self._signal.has_receivers_for(self._audience.sender)
 
     def take(self, entries: list[Entry]) -> Outcome:
-        [entry], signal, sender = entries, self._signal, self._audience.sender
-        event, subscribers = entry.event, signal.attached
+        entry, signal, sender = entries[0], self._signal, self._audience.sender
+        event = entry.event
         if signal.is_muted:
             return self._muted(entry)
         # This does what signal.receivers_for does, but with the keys cached, and without the
@@ -52,7 +52,7 @@ class Callbacks(Sink):
         self._calls.running[me := get_ident()] = event, real_monotonic()
         for key in keys:
             try:
-                if (receiver := subscribers.get(key)) is not None:
+                if (receiver := signal.attached.get(key)) is not None:
                     result = receiver.callback(event)
                 elif (receiver := signal.receiver(key)) is not None:
                     result = receiver(sender, event=event)

@@ -146,11 +146,7 @@ class Cursor:
         return step
 
     def _delivered(self, event: DynamoDbEvent) -> None:
-        seen, key = self._position.seen, event.timestamp
-        if seen and key < seen[-1]:
-            insort(seen, key)
-        else:
-            seen.append(key)
+        insort(self._position.seen, event.timestamp)
 
     def _delivered_held(self, event: DynamoDbEvent) -> None:
         position, key = self._position, event.timestamp
@@ -440,13 +436,15 @@ class Cursor:
                     insort(position.seen, key)
         # Only a page that overlaps the seen keys, or is out of order, needs each key checked.
         overlaps = position.highest is not None and keys[0] <= position.highest
-        if overlaps or not all(map(lt, keys, keys[1:])):
+        follows_on = not overlaps and all(map(lt, keys, keys[1:]))
+        if not follows_on:
             unique = {e.timestamp: e for e in events if not position.knows(e.timestamp)}
             events = [unique[key] for key in sorted(unique)]
         terminal = [event for event in events if event.is_terminal]
-        if len(terminal) < len(events):
-            others = [e for e in events if not e.is_terminal] if terminal else events
-            yield Page(others, self._delivered)
+        if follows_on and not terminal:  # Nearly every page of a backlog takes this quicker way.
+            yield Page(events, position.seen.append, receipts=keys)
+        elif len(terminal) < len(events):
+            yield Page([e for e in events if not e.is_terminal], self._delivered)
         # Terminal events are held only after the others are delivered. Holding one can raise the
         # highest key seen, and after a stop the poll reads only above that key.
         for event in terminal:

@@ -51,9 +51,10 @@ class Simulation:
     def step(self, fate="answered", rather=LOOK_BACK):
         """Deliver one event, or carry out one step of a lane that is due, or let time pass."""
         if self.page:
-            self.delivered.append(event := self.page.pop(0))
+            event, receipt = self.page.pop(0)
+            self.delivered.append(event)
             self.delivered_at[event.timestamp] = self.now
-            self.done(event)
+            self.done(receipt)
             return
         if not (due := [lane for lane in LANES if self.due[lane] <= self.now]):
             self.now = min(self.due.values())
@@ -72,8 +73,9 @@ class Simulation:
             case Query():
                 self.cursor.lanes[lane].failed(throttled=fate == "throttled")
                 self.due |= dict.fromkeys(self.waiting, 0)
-            case Page(events, done):
-                self.page, self.done, self.turn = list(events), done, lane
+            case Page(events, done, receipts):
+                self.page = list(zip(events, receipts or events, strict=True))
+                self.done, self.turn = done, lane
             case CaughtUp():
                 self.due[lane] = self.now + self.config.interval
             case Wait(until):
@@ -184,7 +186,8 @@ class Promises(RuleBasedStateMachine):
     @precondition(lambda self: self.sim.reason is None)
     @rule()
     def finish(self):
-        if not any(event.is_terminal for event in self.sim.page + self.sim.delivered):
+        in_hand = [event for event, _ in self.sim.page]
+        if not any(event.is_terminal for event in in_hand + self.sim.delivered):
             self.owed_at_finish = set(self.owed)
         self.sim.finish()
 
