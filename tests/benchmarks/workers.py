@@ -23,7 +23,7 @@ from tests.support import stream_hosts, worker_crashes
 from tests.support.servers import ROOT, eventually
 from tests.support.stream import Simulator
 
-RELEASE, RELEASE_COMMIT = "0.2.0", "985b5a9"
+RELEASE, RELEASE_COMMIT = "0.3.0", "21e8237"
 SLOW_CALL = 0.2
 STUCK_KEY, STUCK_EVENTS = "wf-0", 5
 
