@@ -13,7 +13,7 @@ from dynapoll.run.narration import log_error
 from dynapoll.run.sink import HANDLED, Action, Call, Entry, Failed, Outcome, Sink
 from dynapoll.run.source import StopReason
 from dynapoll.sinks.audience import NOT_WANTED, Audience, Subscriber, guarded
-from dynapoll.sinks.policy import Policy, after_backfilled
+from dynapoll.sinks.policy import Policy, after_backfilled, is_an_interruption
 
 
 class Callbacks(Sink):
@@ -63,7 +63,7 @@ class Callbacks(Sink):
                 elif outcome is None:
                     outcome = Call.UNWANTED
             except BaseException as cause:  # Even sys.exit() mustn't end the thread.
-                if self._run.life.is_abandoned and isinstance(cause, KeyboardInterrupt):
+                if is_an_interruption(cause):
                     self._calls.end(me)
                     raise
                 raised[key] = receiver, cause
@@ -79,6 +79,8 @@ class Callbacks(Sink):
                 check_result(receiver(sender, generation=generation))
                 outcome = HANDLED
         except BaseException as cause:
+            if is_an_interruption(cause):
+                raise
             return after_backfilled(cause)
         if outcome is Call.NOT_MADE:  # A later run makes the call.
             self._run.stop(StopReason.NO_SUBSCRIBERS)

@@ -1,6 +1,7 @@
 """Decides what follows when a handler raises: another try, or else to skip, stop or park."""
 
 import pickle
+import threading
 from collections.abc import Sequence
 from math import inf
 from typing import Any
@@ -61,3 +62,9 @@ class Policy:
 
 def after_backfilled(cause: BaseException) -> Failed:
     return Failed([BackfilledError(None, cause)], Action.STOP)
+
+
+def is_an_interruption(cause: BaseException) -> bool:
+    """Returns whether this may have come from a signal handler, and so isn't the event's fault."""
+    is_on_main = threading.current_thread() is threading.main_thread()
+    return is_on_main and not isinstance(cause, Exception)

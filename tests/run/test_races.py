@@ -1,6 +1,7 @@
 """Signals and late replies that land at an awkward moment for the loop's thread."""
 
 import signal
+import sys
 import threading
 
 import pytest
@@ -82,3 +83,14 @@ def test_a_late_failure_of_the_lease_does_not_change_why_a_run_ended(memory, mak
     gate.open()
     keepers[0].join(5)
     assert (service.wait(0), service.error) == (StopReason.STOPPED, None)
+
+
+def test_an_exit_from_a_signal_handler_during_a_callback_skips_nothing(memory, make_service):
+    memory.put(1, 2)
+    service, got = make_service(on_failure="skip"), []
+    with service.subscribe(lambda event: sys.exit(7)), pytest.raises(SystemExit):
+        service.run("wf", checkpoint="place")
+    service.subscribe(got.append)
+    service.start_polling("wf", checkpoint="place")
+    service.finish(10)
+    assert [event.timestamp for event in got] == [1, 2]
