@@ -10,7 +10,7 @@ from base64 import b64encode
 from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from decimal import Context, Decimal, DecimalException, Inexact
-from typing import Any, Generic, TypedDict, TypeVar
+from typing import Any, TypedDict
 
 import msgspec
 
@@ -18,11 +18,13 @@ from dynapoll._util.text import quoted
 from dynapoll.errors import InputError
 
 Wire = dict[str, Any]
-T = TypeVar("T")
 
 # The keys under which a reply has its items, once decoded or while still JSON.
 DECODED, UNDECODED = "DecodedItems", "UndecodedItems"
 
+# Items are decoded this many at a time, so that each chunk's structs reuse the memory of the last.
+# A whole page at once takes fewer instructions, but about a tenth more CPU time.
+_CHUNK = 100
 _MAX_DEPTH = 32
 _DIGITS = Context(prec=38, traps=[Inexact])
 _NO_TYPE = "a value has no DynamoDB type"
@@ -55,26 +57,26 @@ class Value(_JsonValue):
     BS: set[bytes] | None = None
 
 
-class _Page(TypedDict, Generic[T], total=False):
+class _Page(TypedDict, total=False):
     """A query's or a scan's reply. Every member is kept, since a user's botocore hooks see it."""
 
-    Items: list[T]
+    Items: list[msgspec.Raw]
     LastEvaluatedKey: Any
     ConsumedCapacity: Any
     Count: Any
     ScannedCount: Any
 
 
-_split = msgspec.json.Decoder(_Page[msgspec.Raw]).decode
-_parse_scalars = msgspec.json.Decoder(_Page[dict[str, Scalar]]).decode
-_parse_json_values = msgspec.json.Decoder(_Page[dict[str, _JsonValue]]).decode
-_parse_values = msgspec.json.Decoder(_Page[dict[str, Value]]).decode
+_split = msgspec.json.Decoder(_Page).decode
+_parse_scalars = msgspec.json.Decoder(list[dict[str, Scalar]]).decode
+_parse_json_values = msgspec.json.Decoder(list[dict[str, _JsonValue]]).decode
+_parse_values = msgspec.json.Decoder(list[dict[str, Value]]).decode
 # This is as exact as int(), at any size, and is quicker.
 _parse_int = msgspec.json.Decoder(int).decode
 
 
-def _parse(body: bytes) -> _Page[Any]:
-    """Parse a page into the smallest struct that fits, since each member costs time to set."""
+def _parse(body: bytes) -> list[Any]:
+    """Parse items into the smallest struct that fits, since each member costs time to set."""
     for parse in _parse_scalars, _parse_json_values:
         with suppress(msgspec.ValidationError):
             return parse(body)
@@ -83,9 +85,8 @@ def _parse(body: bytes) -> _Page[Any]:
 
 def decode_page(body: bytes) -> Wire:
     """Parse a query's reply, and move its decoded ``Items`` to the key ``DECODED``."""
-    page = _parse(body)
-    _unwrap(page["Items"])
-    return {DECODED: page.pop("Items"), **page}
+    page = _split(body)
+    return {DECODED: decode_items(page.pop("Items")), **page}
 
 
 def split_page(body: bytes) -> Wire:
@@ -95,8 +96,11 @@ def split_page(body: bytes) -> Wire:
 
 
 def decode_items(undecoded: list[msgspec.Raw]) -> list[dict[str, Any]]:
-    items = _parse(b'{"Items": [%b]}' % b",".join(undecoded))["Items"]
-    _unwrap(items)
+    items: list[dict[str, Any]] = []
+    for start in range(0, len(undecoded), _CHUNK):
+        chunk = _parse(b"[%b]" % b",".join(undecoded[start : start + _CHUNK]))
+        _unwrap(chunk)
+        items += chunk
     return items
 
 
