@@ -103,10 +103,7 @@ class Lanes:
         return bool(self._lanes)
 
     def rouse(self, names: Iterable[str]) -> None:
-        """Makes the named lanes due at once, creating any that don't exist yet.
-
-        A lane that is waiting for a reply, or backing off after a failure, is left as it is.
-        """
+        """Carries out a ``Rouse``."""
         for name in names:
             if (lane := self._lanes.get(name)) is None:
                 lane = self._lanes[name] = Lane(name, next(self._numbers))
@@ -183,7 +180,6 @@ class Lanes:
             lane.had_events = True
 
     def wake_waiting(self) -> None:
-        """Makes due every lane that is waiting for progress by another lane or a worker."""
         for lane in self._waiting:
             lane.due = -inf
 

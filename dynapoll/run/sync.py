@@ -21,17 +21,13 @@ WAIT_SLICE = 0.1
 
 
 class Section:
-    """Tracks which threads are inside a stretch of code. It is not a lock, and never blocks.
-
-    A poller uses one to tell when it is called from its own callback, where waiting would deadlock.
-    """
+    """Tracks which threads are inside a stretch of code. It is not a lock, and never blocks."""
 
     def __init__(self) -> None:
         self.threads: set[int] = set()
 
     @property
     def has_caller(self) -> bool:
-        """Whether the calling thread is inside the section."""
         return threading.get_ident() in self.threads
 
     @contextlib.contextmanager
@@ -60,39 +56,28 @@ class Waker:
         """Makes a new event, since a thread of the parent may have held the old one's lock."""
         self.event = threading.Event()
         # The threads that may hold the event's lock.
-        self._users: set[int] = set()
-
-    @property
-    def has_caller(self) -> bool:
-        """Whether the calling thread was interrupted inside ``wake`` or ``sleep``."""
-        return threading.get_ident() in self._users
+        self.users = Section()
 
     def wake(self) -> None:
         """Ends the current sleep or, if there is none, makes the next one return at once."""
-        if (me := threading.get_ident()) in self._users:
+        if self.users.has_caller:
             # This thread may hold the lock, so another must wait for it. ``threading.Thread`` has
             # locks of its own. No thread can be started while Python exits.
             with contextlib.suppress(RuntimeError):
                 _thread.start_new_thread(self.event.set, ())
             return
-        try:
-            self._users.add(me)
+        with self.users.enter():
             self.event.set()
-        finally:
-            self._users.discard(me)
 
     def sleep(self, seconds: float, on_waking: Callable[[], None] = lambda: None) -> None:
         """Waits for ``wake``, for at most this long. The caller must then look at the run again."""
         me, end = threading.get_ident(), real_monotonic() + seconds
         most = WAIT_SLICE if me == threading.main_thread().ident else threading.TIMEOUT_MAX
-        try:
-            self._users.add(me)
+        with self.users.enter():
             while (left := end - real_monotonic()) > 0 and not self.event.wait(min(left, most)):
                 pass
             on_waking()
             self.event.clear()
-        finally:
-            self._users.discard(me)
 
 
 class Latch:

@@ -363,7 +363,7 @@ class Poller(Generic[E]):
 
 def _has_closed(run: Run[Any], timeout: float | None) -> bool:
     # A signal handler that has interrupted a call of ``wake`` would be waiting for that call.
-    return run.closed.wait(0 if run.waker.has_caller else timeout)
+    return run.closed.wait(0 if run.waker.users.has_caller else timeout)
 
 
 def _outcome(run: Run[Any] | None, timeout: float | None) -> StopReason | None:

@@ -112,9 +112,8 @@ class PollerSignal(blinker.Signal):
         self.receivers[key], self.attached[key] = lambda: receiver, receiver
         with self._topics_lock:
             for topic in topics:
-                (self._for_all if topic is None else self.by_topic.setdefault(topic, {}))[key] = (
-                    place
-                )
+                keys = self._for_all if topic is None else self.by_topic.setdefault(topic, {})
+                keys[key] = place
         self._announce(receiver, blinker.ANY, False)
         return lambda: self.detach(receiver, topics)
 
