@@ -6,6 +6,7 @@ errors instead: to ``on_error``, or else to the ``dynapoll`` logger. All of them
 """
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 from dynapoll._util.text import printable, quoted
@@ -42,7 +43,8 @@ class StateError(DynapollError, RuntimeError):
 class ReceiverError(DynapollError):
     """Your callback or handler raised an exception while it was handling an event.
 
-    - ``event`` is the event that it was given.
+    - ``events`` is the list of events that it was given, and ``event`` is the first of them. Only
+      a batch has more than one.
     - ``cause`` is the exception that it raised. It is also this error's ``__cause__``, unless its
       traceback has control characters, which are then escaped there.
     - ``attempt`` is which try of this event failed, counting from 1.
@@ -51,9 +53,11 @@ class ReceiverError(DynapollError):
 
     _culprit = "An event receiver"
 
-    def __init__(self, event: Any, cause: BaseException, attempt: int = 1) -> None:
+    def __init__(
+        self, event: Any, cause: BaseException, attempt: int = 1, events: Sequence[Any] = ()
+    ) -> None:
         super().__init__(event, cause)
-        self.event = event
+        self.event, self.events = event, list(events or [event])
         self.cause, self.__cause__ = cause, safe_to_print(cause)
         self.attempt = attempt
         self.retry_in: float | None = None
@@ -64,10 +68,10 @@ class ReceiverError(DynapollError):
         self.hint = ""
 
     def __str__(self) -> str:
-        what = (
-            f"{self._culprit} raised {printable(repr(self.cause), 500)} on {name_of(self.event)}."
-        )
-        what += self.hint
+        which = name_of(self.event)
+        if (count := len(self.events)) > 1:
+            which = f"a batch of {count:,} events, from {which} to {name_of(self.events[-1])}"
+        what = f"{self._culprit} raised {printable(repr(self.cause), 500)} on {which}.{self.hint}"
         if self.retry_in is not None:
             return f"{what} Trying again in {self.retry_in:.3g} s."
         return f"{what} {self.sequel}".rstrip()

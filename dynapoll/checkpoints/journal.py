@@ -21,7 +21,7 @@ from dynapoll._util.text import quoted
 from dynapoll.checkpoints import delta
 
 FORMAT = "dynapoll-checkpoint"
-_VERSION = 3
+_VERSION = 4
 # The least room for deltas, in characters. Without it, a small snapshot would be rewritten at
 # nearly every save.
 _LEAST_ROOM = 4096

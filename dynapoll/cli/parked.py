@@ -30,7 +30,7 @@ def parked_lines(lot: ParkingLot, numbers: Sequence[str]) -> Iterator[list[Cell]
         ]
         if (error := lot.error(number)) is not None:
             why: Cell = (printable(error), "red")
-        elif (oldest := lot.oldest_of_item(event)) != number:
+        elif (oldest := lot.before(event)[0].number) != number:
             why = (f"Not tried: it waits behind {oldest}, which is of the same item.", "dim")
         else:
             why = ("Not tried yet.", "dim")

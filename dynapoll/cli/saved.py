@@ -11,7 +11,7 @@ from dynapoll.checkpoints.checkpoint import refusal
 from dynapoll.cli.places import Place
 from dynapoll.errors import CheckpointError
 from dynapoll.run.parking import ParkingLot
-from dynapoll.run.state import PARKED
+from dynapoll.run.state import PARKED, TAKEN
 from dynapoll.streams import saved as table
 from dynapoll.workflows import snapshot as workflow
 
@@ -61,7 +61,7 @@ def saved_at(place: Place) -> Saved | None:
         state, lot = contents.state, ParkingLot()
         lot.restore(state.pop(PARKED, {}))
         through = table.handled_through(state) if kind == kinds.TABLE else None
-        facts = list(_DESCRIBE[kind](state))
+        facts = list(_DESCRIBE[kind](state)) if state.keys() != {TAKEN} else []
         return Saved(kinds.NAMES[kind], contents.of, state, lot, facts, through)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise refusal(place.name, f"is damaged: {quoted(error)}") from error

@@ -7,6 +7,7 @@ and turn the run's end into an exit status.
 import contextlib
 import traceback
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -37,6 +38,7 @@ from dynapoll.events import DynamoDbEvent
 from dynapoll.run.loop import Run
 from dynapoll.run.narration import log_error, logger
 from dynapoll.run.parking import NoRoom
+from dynapoll.sinks.batches import batch_limits
 from dynapoll.sinks.workers import with_workers
 from dynapoll.terminal.console import Console
 
@@ -101,19 +103,42 @@ class _HandlingCommand(FollowingCommand):
 
     # The checkpoint to use unless ``--checkpoint`` names another.
     default_checkpoint: CheckpointTarget | None = None
+    # For ``handle_batch``: the most events in a list, and the seconds to wait for that many.
+    max_size: int = 500
+    max_wait: float | str | timedelta = 0
     # While the command is running: its ``stats``, ``stop()`` and ``retry_parked()``.
     dynapoll: RunHandle
     # What ``--checkpoint`` names, or else ``default_checkpoint``.
     _checkpoint_flag: CheckpointTarget | None = None
 
     def handle_event(self, event: DynamoDbEvent) -> None:
-        """Handles one event. Every subclass must write this method.
+        """Handles one event. A subclass must write this method, or ``handle_batch``.
 
         It is called on the command's own thread, unless there are several ``workers``. If it
         raises, the command ends, and with a checkpoint this event comes again in the next run. The
         settings ``retries`` and ``on_failure`` change that.
         """
         raise NotImplementedError("This command must have a handle_event(self, event) method.")
+
+    def handle_batch(self, events: list[DynamoDbEvent]) -> None:
+        """Handles a list of up to ``max_size`` events. Write it in place of ``handle_event``.
+
+        With a ``DatabaseCheckpoint``, its writes commit together with the position. To park or skip
+        after a failure, the list is halved until the events that fail alone are found.
+        """
+        raise NotImplementedError
+
+    def _batch_limits(self) -> tuple[int, float] | None:
+        def is_written(name: str) -> bool:
+            return (
+                getattr(getattr(self, name), "__func__", None) is not vars(_HandlingCommand)[name]
+            )
+
+        if not is_written("handle_batch"):
+            return None
+        if is_written("handle_event"):
+            raise ConfigError("This command has both handle_event and handle_batch. Keep one.")
+        return batch_limits(self.max_size, self.max_wait)
 
     def _checkpoint_for(self, request: FollowRequest) -> CheckpointTarget | None:
         raise NotImplementedError
@@ -136,8 +161,10 @@ class _HandlingCommand(FollowingCommand):
         if is_atomic:
             _refuse_workers(request)
         run = attrs.evolve(request, checkpoint=checkpoint).make_run()
+        limits = self._batch_limits()
+        handler = "handle_event" if limits is None else "handle_batch"
         sink = (Transactions if is_atomic else Handling)(
-            run, partial(call, self.handle_event), self._tell_of_backfill
+            run, partial(call, getattr(self, handler)), self._tell_of_backfill, limits
         )
         run.attach(with_workers(run, sink, partial(_closing_connections, run)))
         self.dynapoll = RunHandle(run)

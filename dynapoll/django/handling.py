@@ -6,7 +6,7 @@ from typing import Any
 from dynapoll.checkpoints.checkpoint import Save
 from dynapoll.django.connections import close_stale_connections, reset_as_between_requests
 from dynapoll.run.loop import Run
-from dynapoll.run.sink import Call, Entry, Outcome, Sink
+from dynapoll.run.sink import Batch, Call, Outcome, Sink
 from dynapoll.sinks.policy import Policy, after_backfilled
 
 
@@ -14,19 +14,25 @@ class Handling(Sink):
     """Only an ``Exception`` counts as a handler's failure. Anything else ends the command."""
 
     def __init__(
-        self, run: Run[Any], handle: Callable[[Any], object], on_backfilled: Callable[[int], object]
+        self,
+        run: Run[Any],
+        handle: Callable[[Any], object],
+        on_backfilled: Callable[[int], object],
+        limits: tuple[int, float] | None,
     ) -> None:
+        """With ``limits``, which are ``max_size`` and ``max_wait``, ``handle`` is given lists."""
         self._run, self._policy = run, Policy(run)
         self._handle, self._on_backfilled = handle, on_backfilled
+        self.needs_originals, self.reads_ahead = self._policy.needs_originals, limits is not None
+        self.max_size, self.max_wait = limits or (1, 0)
 
-    def take(self, entries: list[Entry]) -> Outcome:
-        [entry] = entries
-        self._policy.keep_original(entry)
+    def take(self, batch: Batch) -> Outcome:
+        events = [entry.event for entry in batch.entries]
         try:
-            with self._run.calls.during(entry.event, is_timed=True):
-                return self._call(self._handle, entry.event)
+            with self._run.calls.during(events[0], is_timed=True):
+                return self._call(self._handle, events if self.reads_ahead else events[0])
         except Exception as cause:
-            return self._policy.after(entry, [cause])
+            return self._policy.after(batch, [cause])
 
     def backfilled(self, generation: int) -> Outcome:
         try:

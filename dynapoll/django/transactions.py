@@ -27,7 +27,7 @@ from dynapoll.django.handling import Handling
 from dynapoll.django.store import DatabaseStore
 from dynapoll.errors import CheckpointError, CheckpointSaveError, HookError, SourceError, name_of
 from dynapoll.run.loop import Run
-from dynapoll.run.sink import Action, Call, Entry, Outcome
+from dynapoll.run.sink import Action, Batch, Call, Outcome
 
 # No further call joins a transaction that has this many, or is this many seconds old.
 _MOST_CALLS, _MOST_SECONDS = 100, 1.0
@@ -81,10 +81,8 @@ class _Transaction:
 
 
 class Transactions(Handling):
-    def __init__(
-        self, run: Run[Any], handle: Callable[[Any], object], on_backfilled: Callable[[int], object]
-    ) -> None:
-        super().__init__(run, handle, on_backfilled)
+    def __init__(self, run: Run[Any], *handlers: Any) -> None:
+        super().__init__(run, *handlers)
         assert run.checkpoint is not None
         assert isinstance(run.checkpoint.store, DatabaseStore)
         self._checkpoint, self._store = run.checkpoint, run.checkpoint.store
@@ -93,8 +91,8 @@ class Transactions(Handling):
         if connections[self._store.using].in_atomic_block:  # As in a test, which holds the row.
             self._until_closed.enter_context(run.checkpoint.keeper.pinned())
 
-    def take(self, entries: list[Entry]) -> Outcome:
-        return super().take(entries) if self._admit() else Call.NOT_MADE
+    def take(self, batch: Batch) -> Outcome:
+        return super().take(batch) if self._admit() else Call.NOT_MADE
 
     def backfilled(self, generation: int) -> Outcome:
         return super().backfilled(generation) if self._admit() else Call.NOT_MADE

@@ -19,8 +19,8 @@ from dynapoll.errors import InputError
 
 Wire = dict[str, Any]
 
-# The keys under which a reply has its items, once decoded or while still JSON.
-DECODED, UNDECODED = "DecodedItems", "UndecodedItems"
+# The keys under which a reply has its items, once decoded or while still JSON, and their size.
+DECODED, UNDECODED, MEMORY = "DecodedItems", "UndecodedItems", "Memory"
 
 # Items are decoded this many at a time, so that each chunk's structs reuse the memory of the last.
 # A whole page at once takes fewer instructions, but about a tenth more CPU time.
@@ -86,7 +86,14 @@ def _parse(body: bytes) -> list[Any]:
 def decode_page(body: bytes) -> Wire:
     """Parse a query's reply, and move its decoded ``Items`` to the key ``DECODED``."""
     page = _split(body)
-    return {DECODED: decode_items(page.pop("Items")), **page}
+    return {DECODED: decode_items(page.pop("Items")), MEMORY: memory_for(body), **page}
+
+
+def memory_for(body: bytes) -> int:
+    """Estimate the bytes that JSON takes once decoded. A number of two digits can take 150."""
+    # Nearly every value is followed by a comma. A sample is enough, and a prime stride keeps it
+    # from falling into step with values of one width.
+    return len(body) + 150 * 61 * body[::61].count(b",")
 
 
 def split_page(body: bytes) -> Wire:

@@ -1,6 +1,6 @@
 """Decides which events the argument ``event_types`` lets through, wherever it is given."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -63,11 +63,14 @@ def type_filter(
     return TypeFilter(frozenset(types), config)
 
 
-def removal_hint(config: Config, event: object) -> str:
+def removal_hint(config: Config, events: Sequence[object]) -> str:
     """Returns what to add to a handler's failure on a removal that it may not expect, or ""."""
-    if config.actions is None and isinstance(event, DynamoDbEvent) and is_removal(event):
+    if config.actions is None and any(
+        isinstance(e, DynamoDbEvent) and is_removal(e) for e in events
+    ):
         return (
-            " That was a removal, whose data is only the item's keys. Check event.action, or ask "
-            "for inserts and changes only, with actions='insert,modify' (--actions insert,modify)."
+            f" That {'was' if len(events) == 1 else 'had'} a removal, whose data is only the "
+            "item's keys. Check event.action, or ask for inserts and changes only, with "
+            "actions='insert,modify' (--actions insert,modify)."
         )
     return ""

@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from dynapoll.metrics.durations import Durations
 from dynapoll.metrics.watch import Watch
+from dynapoll.run.ledger import ENDINGS
 from dynapoll.run.stats import Stats
 
 
@@ -64,7 +65,7 @@ class RunCollector(Collector):
         events = CounterMetricFamily(
             "dynapoll_events_total", "Events, by how they ended.", labels=["outcome"]
         )
-        for outcome, count in () if run is None else run.ledger.endings.items():
+        for outcome, count in () if run is None else zip(ENDINGS, run.ledger.endings, strict=True):
             events.add_metric([outcome], count)
         yield events
         retries = 0 if run is None else run.ledger.retries

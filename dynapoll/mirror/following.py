@@ -16,7 +16,7 @@ from dynapoll.mirror.bookkeeping import Bookkeeping, State
 from dynapoll.mirror.database import Database
 from dynapoll.mirror.original import Item, Key, Original
 from dynapoll.run.loop import Run
-from dynapoll.run.sink import Call, Entry, Outcome, Sink
+from dynapoll.run.sink import Batch, Call, Outcome, Sink
 from dynapoll.streams.source import TableSource
 
 # An exact copy needs these, whatever the user's settings say.
@@ -78,8 +78,8 @@ class Mirror(Sink):
         self._state = self._bookkeeping.claim(start_over=resync)
         self._position.text = self._state.checkpoint
 
-    def take(self, entries: list[Entry]) -> Outcome:
-        for entry in entries:
+    def take(self, batch: Batch) -> Outcome:
+        for entry in batch.entries:
             event = entry.event
             key = event.partition_key, event.sort_key
             # A table that is deleted and created again keeps its ARN, but may have other keys. That

@@ -95,6 +95,7 @@ class Lanes:
         # others.
         self._unsent: deque[Send] = deque()
         self.sent: set[Send] = set()
+        self.most_reads = MOST_READS
 
     def __contains__(self, lane: Lane) -> bool:
         return self._lanes.get(lane.name) is lane
@@ -132,7 +133,7 @@ class Lanes:
 
     def next_send(self) -> Send | None:
         """Moves the oldest queued read to ``sent`` and returns it, if there is room."""
-        if not self._unsent or len(self.sent) >= MOST_READS:
+        if not self._unsent or len(self.sent) >= min(max(self.most_reads, 2), MOST_READS):
             return None
         self.sent.add(send := self._unsent.popleft())
         return send

@@ -33,16 +33,17 @@ from dynapoll.run.lanes import Send
 from dynapoll.run.ledger import Ledger
 from dynapoll.run.life import Ending, Life, State
 from dynapoll.run.narration import Narrator, log_error
-from dynapoll.run.parking import ParkingLot
 from dynapoll.run.pool import Pool
 from dynapoll.run.readers import Readers, unexpected
 from dynapoll.run.reading import Reading, Reply
-from dynapoll.run.sink import HANDLED, Call, Entry, Failed, Outcome, Sink
+from dynapoll.run.sink import HANDLED, Batch, Call, Failed, Outcome, Sink
 from dynapoll.run.source import Backfilled, E, Source, StopReason
 from dynapoll.run.state import RunState
 from dynapoll.run.stats import Stats
 from dynapoll.run.sync import Latch, Waker
 
+# A sink that reads ahead lets the loop read on, and check its other sinks, this often in seconds.
+_SLICE = 0.05
 # The runs that have begun and not yet closed.
 open_runs: set["Run[Any]"] = set()
 
@@ -65,8 +66,9 @@ class Run(Generic[E]):
         self.source, self.config, self.calls = source, config, calls or Calls()
         self.report: Callable[[DynapollError], None] = log_error
         self.note: Callable[[str], None] = lambda text: None
-        self.life, self.lot, self.waker, self.closed = Life(), ParkingLot(), Waker(), Latch()
-        self.state = RunState(source, self.lot)
+        self.life, self.waker, self.closed = Life(), Waker(), Latch()
+        self.state = RunState(source)
+        self.lot = self.state.lot
         self.checkpoint: Checkpoint | None = None
         if store is not None:
             keeper = Keeper(store, config.lease, self.waker.wake, self._lease_failed)
@@ -80,13 +82,15 @@ class Run(Generic[E]):
         self._commits = Commits(Pace.of(config))
         self._narrator = Narrator(self.name, source, self.state, lambda text: self.note(text))
         self._readers = Readers(Pool(f"dynapoll-{self.name}-reader", self.waker), self._answer)
-        self._outcomes: deque[tuple[list[Entry], Outcome]] = deque()
+        self._outcomes: deque[tuple[Batch, Outcome]] = deque()
         self._errors_reported = 0
-        self._progress_due, self._must_retry_parked = -inf, True
+        self._progress_due, self._must_retry_parked = -inf, False
+        # Whether someone has subscribed since the ledger last heard who listens.
+        self.has_new_listeners = False
 
     def attach(self, sink: Sink) -> None:
         self.sink = sink
-        self.ledger = Ledger(sink, self.lot, self.life, self.source.partition_of)
+        self.ledger = Ledger(self.state, self.life, sink.width, self.clock.now)
         pace = Pace.of(self.config)
         self._reading = Reading(self.source, self.ledger, self.life, self._commits, pace)
 
@@ -162,6 +166,7 @@ class Run(Generic[E]):
             last.callback(announce)
             last.callback(self._report_errors)
             last.callback(self.calls.stop_watching)
+            last.callback(self.ledger.clear)
             last.callback(self.sink.close)
             try:
                 while self.ledger.running and self.sink.width > 1 and self.turn():
@@ -171,20 +176,27 @@ class Run(Generic[E]):
                 failure = self._commit_for_the_last_time()
         return failure
 
-    def hand_out(self) -> Iterator[list[Entry]]:
-        """Yields the lists that may start, until something else needs the loop's attention."""
+    def hand_out(self) -> Iterator[Batch]:
+        """Yields the batches that may start, until something else needs the loop's attention."""
         start, ended, errors = self.ledger.start, self.life.ended, self.life.errors
         is_guarded = self.checkpoint is not None or self.deadline < inf
-        while not (ended or errors) and (not is_guarded or self.may_start()):
-            if (entries := start()) is None:
+        until = self._progress_due if self.checkpoint else inf
+        if reads_ahead := self.ledger.reads_ahead and self.sink.width == 1:
+            until = min(until, self.clock.now() + _SLICE)
+        while not (ended or errors or self.has_new_listeners):
+            if (is_guarded and not self.may_start()) or (batch := start()) is None:
                 return
-            yield entries
-            if is_guarded and self.clock.now() >= self._progress_due:
+            yield batch
+            if reads_ahead and batch.queue.sink.reads_ahead:
+                return
+            if until < inf and self.clock.now() >= until:
                 return
 
-    def settle(self, entries: list[Entry], outcome: Outcome) -> None:
-        self.ledger.settle(entries, outcome, self.clock.now())
-        self._reading.idle_since = None
+    def settle(self, batch: Batch, outcome: Outcome) -> None:
+        if outcome is HANDLED:
+            self.ledger.handled(batch)
+        else:
+            self.ledger.settle(batch, outcome)
         self._reading.lanes.wake_waiting()
 
     def store_failed(self, error: SourceError) -> None:
@@ -196,12 +208,13 @@ class Run(Generic[E]):
 
     def _work(self, now: float, is_heard: bool) -> float:
         ledger, reading = self.ledger, self._reading
-        ledger.let_time_pass(now)
-        if self._must_retry_parked and reading.has_given_a_page:
+        self.has_new_listeners = False
+        ledger.serve(self.sink.outlets())
+        if self._must_retry_parked:
             self._must_retry_parked = False
-            ledger.retry_parked()
-        is_held = not is_heard and (ledger.can_start or reading.has_success_waiting)
-        warn_at = self._narrator.tell_of_hold(is_held, now)
+            self.lot.ask_for_tries()
+        has_work = ledger.unfinished or reading.has_success_waiting or self._parked_due() <= now
+        warn_at = self._narrator.tell_of_hold(is_held := bool(has_work and not is_heard), now)
         if is_held:
             reading.idle_since = None
             return warn_at
@@ -210,10 +223,15 @@ class Run(Generic[E]):
             return now
         # Reads go out first, so that they are on their way while the sink is busy.
         has_read = self._read(now, is_heard)
-        if is_heard and ledger.can_start:
+        if ledger.let_time_pass(now, may_try_parked=is_heard and reading.has_given_a_page):
+            self._commits.note_events()
+            has_read = True
+        if backfill or reading.is_held_up:
+            ledger.hurry()
+        if is_heard and ledger.due <= now:
             self._deliver()
         elif not has_read:
-            return min(reading.due if self._may_read(now) else inf, ledger.next_retry)
+            return min(reading.due if self._may_read(now) else inf, ledger.due, self._parked_due())
         return now
 
     def _read(self, now: float, is_heard: bool) -> bool:
@@ -223,8 +241,6 @@ class Run(Generic[E]):
                 has_read = True
                 while not self.life.ended and (send := lanes.next_send()):
                     self._readers.send(send, len(lanes.sent))
-                if self._must_retry_parked and self._reading.has_given_a_page:
-                    break
         except Exception as cause:
             self.crash(cause)
             return True
@@ -235,25 +251,29 @@ class Run(Generic[E]):
         return has_read
 
     def _may_read(self, now: float) -> bool:
-        if self.life.ended or self.life.errors or self._commits.due <= now:
+        if self.life.ended or self.life.errors or min(self._commits.due, self._parked_due()) <= now:
             return False
         # The end of a backfill is told once no event is unfinished, which a busy table could put
         # off for ever. But an event that waits for a retry mustn't hold up the others.
-        return not self._ended_backfill() or self.ledger.next_retry < inf
+        return not self._ended_backfill() or self.ledger.awaits_a_retry
 
     def _deliver(self) -> None:
-        self._is_occupied, self._reading.idle_since = True, None
+        self._is_occupied = True
         self._commits.note_events()
+        self._reading.lanes.wake_waiting()
         self._watch_calls()
-        take, handled = self.sink.take, self.ledger.handled
-        for entries in self.hand_out():
-            if (outcome := take(entries)) is HANDLED:
-                handled(entries)
+        handled = self.ledger.handled
+        for batch in self.hand_out():
+            if (outcome := batch.queue.sink.take(batch)) is HANDLED:
+                handled(batch)
             elif outcome is not None:
-                self.settle(entries, outcome)
+                self.settle(batch, outcome)
                 self._report_errors()
                 if outcome is Call.NOT_MADE:  # The next turn finds out why.
                     break
+
+    def _parked_due(self) -> float:
+        return self.lot.due if self._reading.has_given_a_page else inf
 
     def _ended_backfill(self) -> Backfilled | None:
         may_tell = self._reading.has_given_a_page and not self.lot.stored
@@ -287,6 +307,7 @@ class Run(Generic[E]):
 
     def _commit_for_the_last_time(self) -> CheckpointError | None:
         try:
+            self.state.close(self.ledger.partly_taken())
             if self.checkpoint and self.is_open:
                 self.source.mark_progress()
                 self.checkpoint.close(self.sink.commit)
@@ -302,9 +323,8 @@ class Run(Generic[E]):
         self._is_occupied = True
         with self._using_store():
             if self.checkpoint.load():
-                self.ledger.clear()
+                self.ledger.start_over()
                 self._reading.start_over()
-                self._must_retry_parked = True
         return now
 
     @contextlib.contextmanager
@@ -392,8 +412,12 @@ class Run(Generic[E]):
         self._must_retry_parked = True
         self.waker.wake()
 
-    def settle_later(self, entries: list[Entry], outcome: Outcome) -> None:
-        self._outcomes.append((entries, outcome))
+    def note_new_listeners(self) -> None:
+        self.has_new_listeners = True
+        self.waker.wake()
+
+    def settle_later(self, batch: Batch, outcome: Outcome) -> None:
+        self._outcomes.append((batch, outcome))
         self.waker.wake()
 
     def _standing(self) -> Standing:

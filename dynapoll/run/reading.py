@@ -16,7 +16,7 @@ from dynapoll.errors import SourceError, restated
 from dynapoll.run import source as steps
 from dynapoll.run.commits import Commits
 from dynapoll.run.lanes import Lane, Lanes, Send
-from dynapoll.run.ledger import Ledger
+from dynapoll.run.ledger import MOST_BYTES, Ledger
 from dynapoll.run.life import Life
 from dynapoll.run.source import Source, StopReason
 
@@ -73,6 +73,11 @@ class Reading:
         return bool(self.replies) and isinstance(self.replies[0][1], Success)
 
     @property
+    def is_held_up(self) -> bool:
+        """Whether reading, or a finish, is waiting for the events in hand."""
+        return self.finish_asked is not None or self._must_wait()
+
+    @property
     def due(self) -> float:
         """The time of the next step, if no reply or outcome comes first."""
         lane = None if self._must_wait() else self.lanes.soonest()
@@ -81,7 +86,9 @@ class Reading:
     def step(self, now: float, *, is_heard: bool) -> bool:
         """Takes the next step, and returns whether there was one to take."""
         lanes, asked = self.lanes, self.finish_asked
-        if self.idle_since is None or self._ledger.unfinished:
+        if self._ledger.has_new_events:
+            self.idle_since = None
+        elif self.idle_since is None:
             self.idle_since = now
         if asked is not self._finish_told and not (self._end and self._end.error):
             self._end = None  # The call came after the source's decision, and is owed a read.
@@ -136,7 +143,9 @@ class Reading:
                 self.lanes.read(lane, step)
             case steps.CaughtUp():
                 self._rest(lane, step, now)
-            case steps.Wait(until):
+            case steps.Wait(until, for_events):
+                if for_events:
+                    self._ledger.hurry()
                 self.lanes.wait(lane, until)
             case steps.Rest(until):
                 self.lanes.rest_until(lane, until)
@@ -170,13 +179,20 @@ class Reading:
             lane.had_events = True
         else:
             self.lanes.note_new_events()
+        unfinished = self._ledger.unfinished + len(page.events)
         self._ledger.add(page)
+        if self._ledger.unfinished < unfinished:  # Nobody wanted some of them.
+            self._commits.note_events()
+        if page.events:
+            self.idle_since = None
+            # Replies take memory too, so there are fewer reads at once if their pages are large.
+            self.lanes.most_reads = MOST_BYTES // max(len(page.events) * page.event_size, 1)
         self._turn, self.has_given_a_page = lane, True
         self.lanes.wake_waiting()
 
     def _rest(self, lane: Lane, step: steps.CaughtUp, now: float) -> None:
-        assert self.idle_since is not None
-        idle_at = self.idle_since + (self._pace.idle_timeout or inf)
+        since = now if self.idle_since is None else self.idle_since
+        idle_at = since + (self._pace.idle_timeout or inf)
         self.lanes.rest(lane, now, step, latest=idle_at if idle_at > now else inf)
         # Idleness is judged only after a poll that worked, and while no lane is failing, so that an
         # outage isn't mistaken for it.

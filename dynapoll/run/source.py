@@ -81,13 +81,13 @@ class Page(Generic[E]):
     events: Sequence[E]
     # Is called with each event's receipt when that event is finished, so that the source can move
     # its position past the event.
-    done: Callable[[Any], None] = lambda receipt: None
+    done: Callable[[Any], object] = lambda receipt: None
     # One value for each event, in the same order. Without these, each event is its own receipt.
     receipts: Sequence[object] | None = None
     # Polling slows down while nothing comes, and events normally bring every lane back to the
     # shortest interval. True means that these events do so only for their own lane.
     is_separate: bool = False
-    # About how many bytes each event takes, which is used to limit the memory of unfinished events.
+    # About how many bytes of memory each event takes.
     event_size: int = 0
 
 
@@ -111,6 +111,8 @@ class Wait:
     """
 
     until: float | None = None
+    # Whether it waits for events to be finished, which then mustn't wait for their batches to fill.
+    for_events: bool = False
 
 
 @attrs.frozen
@@ -203,7 +205,7 @@ class Source(abc.ABC, Generic[E]):
 
     @abc.abstractmethod
     def next_step(self, lane: str, now: float) -> SourceStep[E]:
-        """Unless the sink reads ahead, this is called only when every event is finished."""
+        """This may be called while events of earlier pages are unfinished."""
 
     @abc.abstractmethod
     def finish(self, reason: StopReason, now: float) -> None:
@@ -229,6 +231,10 @@ class Source(abc.ABC, Generic[E]):
     @abc.abstractmethod
     def carry_on(self, previous: Self) -> None:
         """Resumes from where the source of an earlier run stopped."""
+
+    @abc.abstractmethod
+    def id_of(self, event: E) -> str:
+        """Returns text by which a later run can recognise the event."""
 
     # Only a table overrides the rest. Any thread may read the three members of ``Stats``.
 

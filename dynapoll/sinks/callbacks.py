@@ -1,76 +1,92 @@
-"""The sink that gives a run's events to a poller's callbacks."""
+"""The sink that gives a run's events to a poller's callbacks, one event at a time."""
 
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 from threading import get_ident
 from typing import Any
 
 from dynapoll._util.calling import check_result
-from dynapoll._util.fork import ForkSafeLock
 from dynapoll._util.monotonic import real_monotonic
-from dynapoll.errors import DynapollError, ReceiverError, StateError
 from dynapoll.run.loop import Run
-from dynapoll.run.narration import log_error
-from dynapoll.run.sink import HANDLED, Action, Call, Entry, Failed, Outcome, Sink
+from dynapoll.run.sink import HANDLED, Batch, Call, Outcome, Sink
 from dynapoll.run.source import StopReason
-from dynapoll.sinks.audience import NOT_WANTED, Audience, Subscriber, guarded
-from dynapoll.sinks.policy import Policy, after_backfilled, is_an_interruption
+from dynapoll.run.takers import Taker
+from dynapoll.sinks.audience import Audience, Subscriber
+from dynapoll.sinks.batches import Batches
+from dynapoll.sinks.failures import Failures
+from dynapoll.sinks.policy import after_backfilled, is_an_interruption
 
 
 class Callbacks(Sink):
     """Calls the receivers in the order they connected. One that raises doesn't stop the rest."""
 
+    taker = None
+
     def __init__(self, run: Run[Any], audience: Audience) -> None:
-        self._run, self._audience, self._policy = run, audience, Policy(run)
+        self._run, self._audience, self._failures = run, audience, Failures(run, audience)
         self._signal, self._calls = audience.on_event, audience.calls
+        self.needs_originals = self._failures.policy.needs_originals
+        run.report = self._failures.report
         # A ``version`` of on_event, and the keys of its receivers at that version.
         self._cached: tuple[object, list[Any]] = None, []
-        # For each error that has ended a subscription, what to call once it has been reported.
-        self._farewells: dict[DynapollError, Callable[[], None]] = {}
-        # Keeps workers that fail together from each counting on the other's subscription.
-        self._ending_alone = ForkSafeLock()
+        self._batches: dict[Subscriber, Sink] = {}
+        self._has_had_receivers = False
+
+    def outlets(self) -> Sequence[Sink]:
+        signal = self._signal
+        self._has_had_receivers = self._has_had_receivers or signal.has_plain_receivers()
+        self._batches = {
+            subscriber: self._batches.get(subscriber)
+            or Batches(self._run, signal, subscriber, self._failures)
+            for subscriber in signal.for_batches.copy()
+        }
+        return [self] * self._has_had_receivers + list(self._batches.values())
 
     def has_listeners(self) -> bool:
         return self._signal.has_receivers_for(self._audience.sender)
 
-    def take(self, entries: list[Entry]) -> Outcome:
-        entry, signal, sender = entries[0], self._signal, self._audience.sender
-        event = entry.event
+    def take(self, batch: Batch) -> Outcome:
+        event, signal, sender = batch.entries[0].event, self._signal, self._audience.sender
         if signal.is_muted:
-            return self._muted(entry)
+            return self._failures.muted(batch)
         # This does what signal.receivers_for does, but with the keys cached, and without the
         # wrapper that gives a subscriber's callback the form of a receiver.
         version, keys = self._cached
-        if entry.receivers is not None:
-            keys = list(entry.receivers)
-        elif signal.by_topic and (partition_of := self._run.source.partition_of):
+        if signal.by_topic and (partition_of := self._run.source.partition_of):
             keys = signal.keys_for(sender, partition_of(event))
         elif version is not (present := signal.version):
             self._cached = _, keys = present, signal.keys_for(sender)
-        if self._policy.needs_originals:
-            self._policy.keep_original(entry)
-        outcome, raised = None, {}
+        if batch.gate is not None:
+            keys = self._screen(batch, keys)
+        outcome: Outcome | None = None
+        raised: dict[Taker, BaseException] = {}
         self._calls.running[me := get_ident()] = event, real_monotonic()
         for key in keys:
             try:
-                if (receiver := signal.attached.get(key)) is not None:
-                    result = receiver.callback(event)
-                elif (receiver := signal.receiver(key)) is not None:
+                if type(taker := signal.takers.get(key)) is Subscriber:
+                    if taker.wanted is not None and not taker.wanted.matches(event):
+                        outcome = outcome or Call.UNWANTED
+                        continue
+                    result = taker.callback(event)
+                elif taker is not None and (receiver := signal.receiver(key)) is not None:
                     result = receiver(sender, event=event)
                 else:
                     continue
-                if result is None or check_result(result) is not NOT_WANTED:
-                    outcome = HANDLED
-                elif outcome is None:
-                    outcome = Call.UNWANTED
+                if result is not None:
+                    check_result(result)
+                outcome = HANDLED
             except BaseException as cause:  # Even sys.exit() mustn't end the thread.
                 if is_an_interruption(cause):
                     self._calls.end(me)
                     raise
-                raised[key] = receiver, cause
+                assert taker is not None
+                raised[taker] = cause
         self._calls.end(me)
+        if raised or batch.gate is not None:
+            batch.marks = self._marks(keys, raised, event)
         if raised:
-            return self._fail(entry, raised)
-        return outcome or self._unheard(entry)
+            batch.failers = list(raised)
+            return self._failures.raised(batch, raised)
+        return outcome or self._uncalled(batch)
 
     def backfilled(self, generation: int) -> Outcome:
         outcome, sender = Call.NOT_MADE, self._audience.sender
@@ -86,37 +102,37 @@ class Callbacks(Sink):
             self._run.stop(StopReason.NO_SUBSCRIBERS)
         return outcome
 
-    def report(self, error: DynapollError) -> None:
-        """Sends an error to ``on_error`` or, if nobody listens there, to the log."""
-        with self._calls.during(error, is_timed=False):
-            if not self._audience.tell(self._audience.on_error, error=error):
-                log_error(error)
-            if farewell := self._farewells.pop(error, None):
-                guarded("on_stop", farewell)
+    def _screen(self, batch: Batch, keys: list[Any]) -> list[Any]:
+        """Returns the keys of those who may have the event, and notes who must wait."""
+        [entry], admitted, held = batch.entries, [], []
+        for key in keys:
+            if (taker := self._signal.takers.get(key)) is None or taker.has(entry.taken):
+                continue
+            if batch.failers and taker not in batch.failers:  # A retry is only for those.
+                continue
+            if _wants(taker, entry.event) and not all(map(taker.has, batch.gate or ())):
+                held.append(taker)
+            else:
+                admitted.append(key)
+        batch.held = held
+        return admitted
 
-    def _muted(self, entry: Entry) -> Outcome:
-        if not self._audience.on_backfilled.receivers:
-            return Call.MUTED
-        cause = StateError("on_event can't be muted with on_backfilled")
-        return Failed([ReceiverError(entry.event, cause)], Action.STOP)
+    def _marks(self, keys: list[Any], failers: Iterable[Taker], event: Any) -> list[Taker | str]:
+        marks: list[Taker | str] = []
+        for taker in map(self._signal.takers.get, keys):
+            if taker is not None and taker not in failers:
+                marks += taker.marks() if _wants(taker, event) else [taker]
+        return marks
 
-    def _unheard(self, entry: Entry) -> Outcome:
-        if entry.receivers is not None and self.has_listeners():
-            gone = StateError("it was disconnected before it could be tried again")
-            return self._policy.after(entry, [gone], is_last=True)
-        return Call.UNWANTED if self._signal.by_topic else Call.NOT_MADE
+    def _uncalled(self, batch: Batch) -> Outcome:
+        if batch.failers and self.has_listeners():
+            return self._failures.gone(batch)
+        if self._signal.by_topic:
+            return Call.UNWANTED
+        # A newcomer may have connected since the keys were read. It must get the event.
+        has_others = batch.gate is not None and self.has_listeners()
+        return Call.UNWANTED if has_others and not self._run.has_new_listeners else Call.NOT_MADE
 
-    def _fail(self, entry: Entry, raised: dict[Any, tuple[Any, BaseException]]) -> Outcome:
-        """Applies the policy or, where that is safe, ends only the subscriptions that raised."""
-        entry.receivers, (culprits, causes) = list(raised), zip(*raised.values(), strict=True)
-        failed, run = self._policy.after(entry, causes), self._run
-        if failed.then is not Action.STOP or run.checkpoint or run.config.on_failure:
-            return failed
-        with self._ending_alone:
-            would_hear = all(isinstance(c, Subscriber) and c.may_end_alone for c in culprits)
-            if not (would_hear and self._signal.receivers.keys() - entry.receivers):
-                return failed
-            for error, culprit in zip(failed.errors, culprits, strict=True):
-                error.sequel = "Its subscription is ended."
-                self._farewells[error] = culprit.end_alone()
-        return Failed(failed.errors, Action.SKIP)
+
+def _wants(taker: Taker, event: Any) -> bool:
+    return not isinstance(taker, Subscriber) or taker.wants(event)

@@ -10,7 +10,7 @@ from dynapoll._util.calling import call
 from dynapoll._util.monotonic import real_monotonic
 from dynapoll.events.filtering import TypeFilter
 from dynapoll.run.loop import Run
-from dynapoll.run.sink import Call, Entry, Outcome, Sink
+from dynapoll.run.sink import Batch, Call, Outcome, Sink
 from dynapoll.run.source import E
 from dynapoll.sinks.foreground import Foreground
 
@@ -29,11 +29,11 @@ class Iteration(Sink, Generic[E]):
     ) -> None:
         self.run, self.foreground = run, foreground
         self._wanted, self._on_backfilled = wanted, on_backfilled
-        self._taken: list[Entry] | None = None
+        self._taken: Batch | None = None
         run.attach(self)
 
-    def take(self, entries: list[Entry]) -> None:
-        self._taken = entries  # It can be yielded only once the turn has returned.
+    def take(self, batch: Batch) -> None:
+        self._taken = batch  # It can be yielded only once the turn has returned.
 
     def backfilled(self, generation: int) -> Outcome:
         """What ``on_backfilled`` raises leaves the loop, as an exception in its body does."""
@@ -53,19 +53,19 @@ class Iteration(Sink, Generic[E]):
                 first, self._taken = self._taken, None
                 yield () if first is None else self._page(first)
 
-    def _page(self, first: list[Entry]) -> Iterator[E]:
+    def _page(self, first: Batch) -> Iterator[E]:
         run, wanted, me = self.run, self._wanted, threading.get_ident()
         calls, handled = run.calls, run.ledger.handled
         run.waker.thread = None  # A manual clock needn't wait for the loop's body.
-        for entries in itertools.chain([first], run.hand_out()):
-            event = entries[0].event
+        for batch in itertools.chain([first], run.hand_out()):
+            event = batch.entries[0].event
             if wanted is None or wanted.matches(event):
                 calls.running[me] = event, real_monotonic()
                 try:
                     yield event
                 finally:
                     calls.end(me)
-                handled(entries)
+                handled(batch)
             else:
-                run.settle(entries, Call.UNWANTED)
+                run.settle(batch, Call.UNWANTED)
         run.waker.thread = threading.current_thread()

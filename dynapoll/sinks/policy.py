@@ -11,9 +11,14 @@ from dynapoll.errors import BackfilledError, ConfigError, ReceiverError
 from dynapoll.events.filtering import removal_hint
 from dynapoll.run.lanes import backoff
 from dynapoll.run.loop import Run
-from dynapoll.run.sink import Action, Entry, Failed
+from dynapoll.run.sink import Action, Batch, Failed
 
-_SEQUELS = {Action.SKIP: "It is skipped.", Action.PARK: "It is parked.", Action.STOP: ""}
+_SEQUELS = {
+    Action.SKIP: "It is skipped.",
+    Action.PARK: "It is parked.",
+    Action.STOP: "",
+    Action.HALVE: "It is halved, to find the events that fail alone.",
+}
 
 
 class Policy:
@@ -23,7 +28,6 @@ class Policy:
         self._config = config = run.config
         self._retries = inf if config.retries == "forever" else float(config.retries)
         self.on_failure = Action(config.on_failure or "stop")
-        # A handler may modify its event, but a retry or a parked event must be as it was read.
         self.needs_originals = self._retries > 0 or self.on_failure is Action.PARK
         if self.on_failure is Action.PARK and run.source.partition_of is None:
             raise ConfigError(
@@ -35,28 +39,29 @@ class Policy:
                 "on_failure='park' needs a checkpoint (--checkpoint), to keep the parked events in."
             )
 
-    def keep_original(self, entry: Entry) -> None:
-        if self.needs_originals and entry.original is None:
-            entry.original = pickle.dumps(entry.event)
-
-    def after(self, entry: Entry, causes: Sequence[BaseException], is_last: bool = False) -> Failed:
+    def after(self, batch: Batch, causes: Sequence[BaseException], is_last: bool = False) -> Failed:
         """Returns the outcome of a try that raised. ``is_last`` says that no retry is possible."""
-        attempt = entry.failures + 1
-        errors = [ReceiverError(entry.event, cause, attempt) for cause in causes]
-        may_retry = not is_last and all(isinstance(cause, Exception) for cause in causes)
-        then: Action | float = self.on_failure
-        if entry.is_parked:
-            then = Action.PARK
-        elif may_retry and attempt <= self._retries:
+        events, is_parked = [entry.event for entry in batch.entries], batch.entries[0].parked
+        attempt = batch.failures + (not batch.is_half)
+        may_retry = not (is_last or is_parked or batch.is_half) and attempt <= self._retries
+        then: Action | float = Action.PARK if is_parked else self.on_failure
+        if may_retry and all(isinstance(cause, Exception) for cause in causes):
             then = backoff(Pace.of(self._config), attempt)
+        elif len(events) > 1 and then is not Action.STOP:
+            then = Action.HALVE
+        for entry in batch.entries:
+            if entry.original is not None:
+                entry.event = pickle.loads(entry.original)
+        if then is Action.HALVE and batch.is_half:  # One bad event shouldn't make ten reports.
+            return Failed([], then)
+        errors = [ReceiverError(events[0], cause, attempt, events) for cause in causes]
         for error in errors:
-            error.hint = removal_hint(self._config, entry.event)
+            error.hint = removal_hint(self._config, events)
             if isinstance(then, Action):
-                error.sequel = "It stays parked." if entry.is_parked else _SEQUELS[then]
+                stays = is_parked and then is Action.PARK
+                error.sequel = "It stays parked." if stays else _SEQUELS[then]
             else:
                 error.retry_in = then
-        if entry.original is not None:
-            entry.event = pickle.loads(entry.original)
         return Failed(errors, then)
 
 

@@ -11,6 +11,7 @@ import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from functools import partial
 from typing import Any, Generic, Self, TypeAlias
 
@@ -30,7 +31,8 @@ from dynapoll.run.narration import logger
 from dynapoll.run.source import E, Source, StopReason
 from dynapoll.run.stats import Stats
 from dynapoll.run.sync import Latch, Section
-from dynapoll.sinks.audience import Audience, Subscription
+from dynapoll.sinks.audience import Audience, Subscriber, Subscription
+from dynapoll.sinks.batches import batch_limits
 from dynapoll.sinks.callbacks import Callbacks
 from dynapoll.sinks.workers import with_workers
 
@@ -107,6 +109,7 @@ class Poller(Generic[E]):
         *,
         on_stop: Callable[[StopReason], object] | None = None,
         event_types: str | Iterable[str] | None = None,
+        name: str | None = None,
     ) -> Subscription:
         """Calls ``callback(event)`` for each event, and returns the ``Subscription``.
 
@@ -117,12 +120,43 @@ class Poller(Generic[E]):
         checkpoint goes on for its other subscriptions, if this one has an ``on_error`` or
         ``on_stop`` to hear that it has ended.
 
+        If some subscriptions have taken an event when it is parked or the run stops, they don't get
+        it again. A checkpoint knows each by ``name``, or else by its callback's qualified name.
+
         The poller keeps the callbacks alive, so a lambda is fine. Polling stops when the last
         subscriber leaves. Raises ``TypeError`` if a callback is an ``async def`` or isn't callable,
         and ``StateError`` if the poller has been disposed.
         """
+        return self._subscribe(
+            Subscriber(callback, on_error, on_stop, type_filter(event_types), name)
+        )
+
+    def subscribe_batch(
+        self,
+        callback: Callable[[list[E]], object],
+        on_error: Callable[[DynapollError], object] | None = None,
+        *,
+        max_size: int = 500,
+        max_wait: float | str | timedelta = 0,
+        on_stop: Callable[[StopReason], object] | None = None,
+        event_types: str | Iterable[str] | None = None,
+        name: str | None = None,
+    ) -> Subscription:
+        """Calls ``callback(events)`` with lists of events. The rest is as for ``subscribe``.
+
+        A list goes when it has ``max_size`` events, or when its oldest has waited ``max_wait``
+        seconds. The position passes its events only after the call has returned.
+
+        ``retries`` applies to the whole list. To park or skip, the list is then halved until the
+        events that fail alone are found, so the callback must be all or nothing, or safe to repeat.
+        Raises ``ConfigError`` for a wrong ``max_size`` or ``max_wait``.
+        """
+        limits, wanted = batch_limits(max_size, max_wait), type_filter(event_types)
+        return self._subscribe(Subscriber(callback, on_error, on_stop, wanted, name, limits))
+
+    def _subscribe(self, subscriber: Subscriber) -> Subscription:
         self._refuse_if_disposed()
-        return self._audience.subscribe(callback, on_error, on_stop, type_filter(event_types))
+        return self._audience.subscribe(subscriber)
 
     def stop_polling(self, timeout: float | None = 5.0) -> bool:
         """Stops polling, and waits up to ``timeout`` seconds for the run to close.
@@ -245,7 +279,6 @@ class Poller(Generic[E]):
                 self._starts.add(start)
                 run = Run(*make_parts(), self._clock, self._audience.calls)
                 callbacks = Callbacks(run, self._audience)
-                run.report = callbacks.report
                 run.attach(with_workers(run, callbacks, self._no_waiting.enter))
                 with self._start_lock:
                     self._replace_run(start, run, on_thread)
@@ -340,7 +373,7 @@ class Poller(Generic[E]):
 
     def _wake(self) -> None:
         if (run := self._run) is not None:
-            run.waker.wake()
+            run.note_new_listeners()
 
     def _stop_if_no_subscribers(self) -> None:
         if not self.on_event.has_receivers_for(self):

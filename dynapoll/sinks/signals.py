@@ -8,13 +8,14 @@ go, since it delivers only while someone listens.
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable, Generator, Hashable, Iterable
+from collections.abc import Callable, Collection, Generator, Hashable
 from typing import Any, TypeVar
 
 import blinker
 
 from dynapoll._util.calling import check_callback
 from dynapoll._util.fork import ForkSafeLock
+from dynapoll.run.takers import Taker
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,6 +26,13 @@ def _identify(receiver: object) -> Hashable:
     if inspect.ismethod(receiver):
         return id(receiver.__func__), id(receiver.__self__)
     return id(receiver)
+
+
+def name_of_callback(callback: object) -> str | None:
+    """Returns its module and qualified name, or ``None`` if those don't say which it is."""
+    module, name = (getattr(callback, part, None) for part in ("__module__", "__qualname__"))
+    is_named = isinstance(module, str) and isinstance(name, str) and not name.endswith("<lambda>")
+    return f"{module}.{name}" if is_named else None
 
 
 def _nothing() -> None:
@@ -60,9 +68,12 @@ class PollerSignal(blinker.Signal):
         self._for_all: dict[Any, int] = {}
         # The same for each topic that some receiver has asked for.
         self.by_topic: dict[Hashable, dict[Any, int]] = {}
-        # The receivers that ``attach`` connected, by their keys.
-        self.attached: dict[Any, Any] = {}
-        # Guards adding and dropping a topic. Readers don't take it.
+        # The receivers that take batches, in order. They are in neither of those.
+        self.for_batches: dict[Any, None] = {}
+        # Each receiver's taker by its key, and the taker that has each name, or None if several.
+        self.takers: dict[Any, Taker] = {}
+        self._named: dict[str, Taker | None] = {}
+        # Guards adding a name, and adding or dropping a topic. Readers don't take it.
         self._topics_lock = ForkSafeLock()
         self._places = itertools.count()
         # Replaced by a new object whenever a receiver connects. See ``keys_for``.
@@ -82,6 +93,8 @@ class PollerSignal(blinker.Signal):
                 self._drop(key)
                 self._on_change()
 
+        if key not in self.takers:
+            self._enrol(key, Taker(name_of_callback(receiver)))
         if not weak:
             self.receivers[key] = lambda: receiver
         elif inspect.ismethod(receiver):
@@ -102,22 +115,28 @@ class PollerSignal(blinker.Signal):
         self._take_off(receiver, sender, keys)
 
     def attach(
-        self, receiver: Callable[..., Any], topics: Iterable[Hashable] = (None,)
+        self,
+        receiver: Callable[..., Any],
+        topics: Collection[Hashable] = (),
+        for_batches: bool = False,
     ) -> Callable[[], None]:
-        """Connects a new receiver with a strong reference, and returns a function to disconnect it.
-
-        The receiver gets only the events of ``topics``, where ``None`` stands for every event.
-        """
+        """Connects a receiver with a strong reference, and returns a function to disconnect it."""
         key, place = (id(receiver), id(blinker.ANY)), next(self._places)
-        self.receivers[key], self.attached[key] = lambda: receiver, receiver
+        if isinstance(receiver, Taker):
+            self._enrol(key, receiver)
+        self.receivers[key] = lambda: receiver
         with self._topics_lock:
-            for topic in topics:
-                keys = self._for_all if topic is None else self.by_topic.setdefault(topic, {})
-                keys[key] = place
+            if for_batches:
+                self.for_batches[receiver] = None
+            elif not topics:
+                self._for_all[key] = place
+            else:
+                for topic in topics:
+                    self.by_topic.setdefault(topic, {})[key] = place
         self._announce(receiver, blinker.ANY, False)
         return lambda: self.detach(receiver, topics)
 
-    def detach(self, receiver: Callable[..., Any], topics: Iterable[Hashable]) -> None:
+    def detach(self, receiver: Callable[..., Any], topics: Collection[Hashable]) -> None:
         """Undoes ``attach``. Unlike ``disconnect``, it doesn't search through all the receivers."""
         if (key := (id(receiver), id(blinker.ANY))) not in self.receivers:
             return
@@ -135,7 +154,7 @@ class PollerSignal(blinker.Signal):
 
     def clear(self) -> None:
         """Disconnects every receiver, without calling ``on_disconnect``."""
-        for keys in (self.receivers, self.attached, self._for_all, self.by_topic):
+        for keys in (self.receivers, self.takers, self._for_all, self.by_topic, self.for_batches):
             keys.clear()
 
     def receivers_for(
@@ -168,7 +187,21 @@ class PollerSignal(blinker.Signal):
 
     def has_receivers_for(self, sender: Any) -> bool:
         """Returns whether any receiver is connected for this sender, whatever its topics."""
-        return bool(self.by_topic) or next(self.receivers_for(sender), None) is not None
+        if self.by_topic or self.for_batches:
+            return True
+        return next(self.receivers_for(sender), None) is not None
+
+    def has_plain_receivers(self) -> bool:
+        return bool(self._for_all or self.by_topic)
+
+    def _enrol(self, key: Any, taker: Taker) -> None:
+        """A name that was ever shared stays unusable, since a record of it could be either's."""
+        with self._topics_lock:
+            if (name := taker.name) and (other := self._named.setdefault(name, taker)) is not taker:
+                self._named[name] = taker.name = None
+                if other is not None:
+                    other.name = None
+            self.takers[key] = taker
 
     def _announce(self, receiver: Callable[..., Any], sender: Any, weak: bool) -> None:
         self.version = object()
@@ -177,7 +210,10 @@ class PollerSignal(blinker.Signal):
 
     def _drop(self, key: Any) -> bool:
         self._for_all.pop(key, None)
-        self.attached.pop(key, None)
+        if (taker := self.takers.pop(key, None)) is not None:
+            self.for_batches.pop(taker, None)
+            if taker.name is not None:
+                self._named.pop(taker.name, None)
         return self.receivers.pop(key, None) is not None
 
     def _take_off(self, receiver: Callable[..., Any], sender: Any, keys: list[Any]) -> None:

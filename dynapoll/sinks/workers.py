@@ -1,6 +1,7 @@
 """The sink that makes another sink's calls on several threads."""
 
 import contextlib
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,29 +9,44 @@ from dynapoll.checkpoints.checkpoint import Save
 from dynapoll.errors import ConfigError, ReceiverError
 from dynapoll.run.loop import Run
 from dynapoll.run.pool import Pool, Scope
-from dynapoll.run.sink import Action, Call, Entry, Failed, Outcome, Sink
+from dynapoll.run.sink import Action, Batch, Call, Failed, Outcome, Sink
 
 
 def with_workers(run: Run[Any], sink: Sink, scope: Scope = contextlib.nullcontext) -> Sink:
     """Wraps ``sink`` if the settings ask for workers, and the source's order allows them."""
-    return Workers(run, sink, scope) if run.config.workers > 1 and run.source.partition_of else sink
+    if run.config.workers == 1 or run.source.partition_of is None:
+        return sink
+    return Workers(run, sink, Pool(f"dynapoll-{run.name}-worker", run.waker, scope))
 
 
 class Workers(Sink):
-    """Calls ``inner.take`` on worker threads, each of which lives inside ``with scope()``."""
+    """Calls ``inner.take`` on the threads of a pool, which all the run's sinks share."""
 
     reads_ahead = True
     commit_every = 0.5  # So a crash may repeat about a second's events.
 
-    def __init__(self, run: Run[Any], inner: Sink, scope: Scope) -> None:
-        self.width, self.max_size = run.config.workers, inner.max_size
-        self._run, self._inner = run, inner
-        self._pool = Pool(f"dynapoll-{run.name}-worker", run.waker, scope)
+    def __init__(self, run: Run[Any], inner: Sink, pool: Pool) -> None:
+        self.width, self.max_size, self.max_wait = (
+            run.config.workers,
+            inner.max_size,
+            inner.max_wait,
+        )
+        self.taker, self.wants = inner.taker, inner.wants
+        self.needs_originals = inner.needs_originals
+        self._run, self._inner, self._pool = run, inner, pool
+        self._outlets: dict[Sink, Sink] = {}
 
-    def take(self, entries: list[Entry]) -> Outcome | None:
+    def outlets(self) -> Sequence[Sink]:
+        self._outlets = {
+            sink: self._outlets.get(sink) or Workers(self._run, sink, self._pool)
+            for sink in self._inner.outlets()
+        }
+        return list(self._outlets.values())
+
+    def take(self, batch: Batch) -> Outcome | None:
         running = self._run.ledger.running
         try:
-            self._pool.submit(partial(self._call, entries), running)
+            self._pool.submit(partial(self._call, batch), running)
         except RuntimeError as cause:
             error = ConfigError(
                 f"Can't start the thread for worker {running} of {self.width} ({cause}). Lower the "
@@ -53,14 +69,15 @@ class Workers(Sink):
         self._pool.dismiss(wait=not self._run.ledger.running)
         self._inner.close()
 
-    def _call(self, entries: list[Entry]) -> None:
+    def _call(self, batch: Batch) -> None:
         outcome: Outcome | None = Call.NOT_MADE
         try:
             # Since the events were handed out, the run may have stopped or lost its checkpoint.
             if self._run.may_start():
-                outcome = self._inner.take(entries)
+                outcome = self._inner.take(batch)
         except BaseException as cause:
-            first = entries[0]
-            outcome = Failed([ReceiverError(first.event, cause, first.failures + 1)], Action.STOP)
+            events = [entry.event for entry in batch.entries]
+            error = ReceiverError(events[0], cause, batch.failures + 1, events)
+            outcome = Failed([error], Action.STOP)
         if outcome is not None:
-            self._run.settle_later(entries, outcome)
+            self._run.settle_later(batch, outcome)

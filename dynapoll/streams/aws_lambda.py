@@ -69,7 +69,7 @@ def lambda_handler(
             try:
                 call(callback, event)
             except Exception as cause:
-                hint = removal_hint(config, event)
+                hint = removal_hint(config, [event])
                 if not partial:
                     cause.add_note(f"The callback raised this on {name_of(event)}.{hint}")
                     raise

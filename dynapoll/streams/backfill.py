@@ -100,10 +100,10 @@ class Scanner:
                 return
             self._bytes_held -= page.size
             wanted = backfill.start_page(items.events)
-            size = page.size // max(len(items.events), 1)
+            size = items.size // max(len(items.events), 1)
             events = [*wanted.values()]
             yield Page(events, backfill.acknowledge, [*wanted], is_separate=True, event_size=size)
             while backfill.page:
-                yield Wait()
+                yield Wait(for_events=True)
             backfill.after, is_last = page.more or backfill.after, page.more is None
             del page, items, wanted, events

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterable
+from datetime import timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -17,7 +18,8 @@ from dynapoll.events.filtering import type_filter
 from dynapoll.run.clock import Clock
 from dynapoll.run.loop import Run
 from dynapoll.run.source import StopReason
-from dynapoll.sinks.audience import Subscription
+from dynapoll.sinks.audience import Subscriber, Subscription
+from dynapoll.sinks.batches import batch_limits
 from dynapoll.sinks.follower import Follower
 from dynapoll.sinks.foreground import Foreground
 from dynapoll.sinks.iteration import Iteration
@@ -64,10 +66,13 @@ class TablePoller(Poller[DynamoDbEvent]):
         event_types: str | Iterable[str] | None = None,
         workflow_id: Key | None = None,
         on_backfilled: Callable[[int], object] | None = None,
+        name: str | None = None,
     ) -> Subscription:
         """Calls ``callback(event)`` for each write. Returns a subscription that you can dispose of.
 
         ``on_error(error)`` is called for each error, and ``on_stop(reason)`` when a run ends.
+        A checkpoint that records who has taken an event knows this subscription by ``name``, or
+        else by its callback's qualified name.
 
         ``event_types`` limits the subscription to events of those types, and ``workflow_id`` to the
         items with that partition key. You may give a numeric key as text, such as ``"42"``, and a
@@ -86,19 +91,54 @@ class TablePoller(Poller[DynamoDbEvent]):
         ``on_failure`` nor ``on_gap`` set to ``"skip"``, and a poller that hasn't started. A
         ``workflow_id`` that can't be a partition key raises ``InputError``.
         """
-        self._refuse_if_disposed()
+        wanted = type_filter(event_types, self._config)
+        subscriber = Subscriber(callback, on_error, on_stop, wanted, name)
+        return self._subscribe_to_table(subscriber, workflow_id, on_backfilled)
+
+    def subscribe_batch(
+        self,
+        callback: Callable[[list[DynamoDbEvent]], object],
+        on_error: Callable[[DynapollError], object] | None = None,
+        *,
+        max_size: int = 500,
+        max_wait: float | str | timedelta = 0,
+        on_stop: Callable[[StopReason], object] | None = None,
+        event_types: str | Iterable[str] | None = None,
+        workflow_id: Key | None = None,
+        on_backfilled: Callable[[int], object] | None = None,
+        name: str | None = None,
+    ) -> Subscription:
+        """Calls ``callback(events)`` with lists of writes. The rest is as for ``subscribe``.
+
+        A list goes when it has ``max_size`` events, or when its oldest has waited ``max_wait``
+        seconds. The position passes its events only after the call has returned. With workers, no
+        two of this subscription's running lists share a partition key.
+
+        ``retries`` applies to the whole list. To park or skip, the list is then halved until the
+        events that fail alone are found, so the callback must be all or nothing, or safe to repeat.
+        Raises ``ConfigError`` for a wrong ``max_size`` or ``max_wait``.
+        """
+        limits, wanted = batch_limits(max_size, max_wait), type_filter(event_types, self._config)
+        subscriber = Subscriber(callback, on_error, on_stop, wanted, name, limits)
+        return self._subscribe_to_table(subscriber, workflow_id, on_backfilled)
+
+    def _subscribe_to_table(
+        self,
+        subscriber: Subscriber,
+        workflow_id: Key | None,
+        on_backfilled: Callable[[int], object] | None,
+    ) -> Subscription:
         if on_backfilled is not None:
             check_callback(on_backfilled)
-            is_filtered = event_types is not None or workflow_id is not None
+            is_filtered = subscriber.wanted is not None or workflow_id is not None
             check_on_backfilled(self._config, is_filtered=is_filtered)
             if self.is_polling():
                 raise ConfigError(
                     "on_backfilled promises that every item has been handled, so subscribe with it "
                     "before start_polling."
                 )
-            subscription = self._audience.subscribe(
-                callback, on_error, on_stop, None, may_end_alone=False
-            )
+            subscriber.may_end_alone = False
+            subscription = self._subscribe(subscriber)
             detach = self._audience.on_backfilled.attach(
                 lambda sender, generation: on_backfilled(generation)
             )
@@ -116,15 +156,13 @@ class TablePoller(Poller[DynamoDbEvent]):
             )
         # The key's type may not be known yet, so subscribe to the id as each type that it could be.
         # The table has only one type of key, so at most one of these can match.
-        keys: Iterable[Key | None] = [None]
         if workflow_id is not None:
-            keys = {as_key_type(workflow_id, kind) for kind in KEY_TYPES} - {None}
+            subscriber.topics = {as_key_type(workflow_id, kind) for kind in KEY_TYPES} - {None}
             self._unchecked_ids.append(workflow_id)
-        wanted = type_filter(event_types, self._config)
-        subscription = self._audience.subscribe(callback, on_error, on_stop, wanted, keys)
+        subscription = self._subscribe(subscriber)
         if self._partition_type is not None:
             self._check_ids(self._partition_type)
-        if wanted is None:
+        if subscriber.wanted is None:
             return subscription
         self._type_filters.add(token := object())
         return Subscription([subscription.dispose, lambda: self._type_filters.discard(token)])
@@ -172,7 +210,8 @@ class TablePoller(Poller[DynamoDbEvent]):
         """Gives each parked event one more try, oldest first, and returns without waiting.
 
         An event is *parked*, or set aside in the checkpoint, when its callback fails under
-        ``on_failure="park"``. Every start retries them too. While the poller isn't running, this
+        ``on_failure="park"``. Every start retries them too, and so does a timer.
+        While the poller isn't running, this
         does nothing.
         """
         if (run := self._run) is not None:

@@ -189,7 +189,7 @@ class Reader:
                 )
                 refs.append(ref)
         date, following = date_of(reply), page.next_shard_iterator or None
-        record_size = len(body) // max(len(page.records), 1)
+        record_size = codec.memory_for(body) // max(len(page.records), 1)
         return requests.Records(date, events, refs, first, ref, following, len(body), record_size)
 
     def _scan(self, request: requests.Scan, limit: int | None) -> requests.ScannedPage:
@@ -219,4 +219,5 @@ class Reader:
             return requests.ErrorReply(
                 page.date, failures.bad_reply(self._table, "an item is malformed")
             )
-        return requests.DecodedItems(page.date, events)
+        size = codec.memory_for(b",".join(page.undecoded.get(UNDECODED, ())))
+        return requests.DecodedItems(page.date, events, size)

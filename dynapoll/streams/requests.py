@@ -184,7 +184,7 @@ class Records(DatedReply):
     last: RecordRef | None
     iterator: str | None  # None if the reply says that the shard ends here
     size: int  # In bytes
-    record_size: int  # In bytes, on average
+    record_size: int  # The bytes of memory that a record takes, on average
     # Set if the reader had to open the shard again: when it did so, and how many empty pages it
     # then skipped before this one.
     reopened_at: float | None = None
@@ -194,3 +194,4 @@ class Records(DatedReply):
 @attrs.frozen
 class DecodedItems(DatedReply):
     events: Sequence[DynamoDbEvent]  # One for each item, in the order of the scan
+    size: int  # The bytes of memory that they take

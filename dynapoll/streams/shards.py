@@ -249,7 +249,7 @@ class ShardReader:
     def _end(self, mark: Callable[[str], None]) -> Plan[None]:
         """Marks the shard as done once its events are finished, so no child's can overtake them."""
         while self._shard.unfinished:
-            yield Wait()
+            yield Wait(for_events=True)
         mark(self._name)
 
     def _take_error(self, failure: ErrorReply, *, exists: bool) -> Plan[None]:

@@ -131,6 +131,10 @@ class TableSource(Source[DynamoDbEvent]):
         position = self._cursor.position
         return None if position is None else snapshot.changes(saved, position)
 
+    def id_of(self, event: DynamoDbEvent) -> str:
+        # An item has the same id in every backfill, and each must reach every subscriber.
+        return f"{event.generation}:{event.record_id}"
+
     def restore(self, stored: dict[str, Any]) -> None:
         self._start_at(Start(), snapshot.load(stored))
 

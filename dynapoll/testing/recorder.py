@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 from dynapoll._util.monotonic import real_monotonic
@@ -26,23 +27,35 @@ class EventRecorder(Generic[E]):
     works with ``DynamoDbPollingService``, ``TablePoller`` and ``ChangesPoller``, and any thread may
     use it. It counts as one of the poller's subscribers until you call ``dispose``, or leave its
     ``with`` block.
+
+    With ``max_size`` or ``max_wait`` it subscribes with ``subscribe_batch``, and keeps ``batches``.
     """
 
-    def __init__(self, poller: Poller[E]) -> None:
+    def __init__(self, poller: Poller[E], **batching: Any) -> None:
         self._poller = poller
         self._events: list[E] = []
+        self._batches: list[list[E]] = []
         self._errors: list[DynapollError] = []
-        # Guards additions to the two lists, which only ever grow, and is notified at each.
+        # Guards additions to the lists, which only ever grow, and is notified at each.
         self._arrived = threading.Condition()
-        self._subscription = poller.subscribe(
-            lambda event: self._keep(self._events, event),
-            lambda error: self._keep(self._errors, error),
-        )
+        on_error = partial(self._keep, self._errors)
+        # These callbacks have no names, so a checkpoint never takes one recorder for another.
+        if batching:
+            self._subscription = poller.subscribe_batch(
+                partial(self._keep_batch), on_error, **batching
+            )
+        else:
+            self._subscription = poller.subscribe(lambda e: self._keep_batch([e]), on_error)
 
     @property
     def events(self) -> list[E]:
         """Returns a list of the events so far, in the order that they were delivered."""
         return self._events.copy()
+
+    @property
+    def batches(self) -> list[list[E]]:
+        """Returns the events so far, in one list for each call."""
+        return [batch.copy() for batch in self._batches]
 
     @property
     def errors(self) -> list[DynapollError]:
@@ -92,6 +105,12 @@ class EventRecorder(Generic[E]):
 
     def __exit__(self, *exc_info: object) -> None:
         self.dispose()
+
+    def _keep_batch(self, events: list[E]) -> None:
+        with self._arrived:
+            self._batches.append(events)
+            self._events += events
+            self._arrived.notify_all()
 
     def _keep(self, record: list[T], arrival: T) -> None:
         with self._arrived:

@@ -21,10 +21,10 @@ the run is ending makes that sweep, and the other lane stops.
 
 These things are always true:
 
-- The position's ``seen`` is sorted and lies above the floor. It has every key above the floor that
-  was delivered or is held.
-- A key enters ``seen`` only once its event has been delivered or held, or found to be older than
-  ``since``. So a stop at any step loses nothing.
+- ``seen`` is sorted and lies above the floor. It has every key there that has been given in a page,
+  is held, or was found to be older than ``since``.
+- The position to save leaves out the keys of unfinished events, and the floor never passes one. So
+  a stop at any step loses nothing.
 - No check reads at or below the floor. When keys are forgotten, the floor rises past them only
   right after their range has been read once more. If the keys have been seen not to grow with
   time (``disorder.py``), the run ends instead.
@@ -37,6 +37,7 @@ These things are always true:
 
 import copy
 from bisect import bisect_left, bisect_right, insort
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 from operator import lt
@@ -48,7 +49,7 @@ from dynapoll.config import Config
 from dynapoll.errors import SourceError
 from dynapoll.events import DynamoDbEvent
 from dynapoll.run.plans import Plan, PlanLane
-from dynapoll.run.source import CaughtUp, End, Fail, Page, StopReason, Wait
+from dynapoll.run.source import CaughtUp, Drain, End, Fail, Page, StopReason, Wait
 from dynapoll.workflows.disorder import count_strays, refusal
 from dynapoll.workflows.outcome import COMPLETED, decides, outcome_of
 from dynapoll.workflows.position import WorkflowPosition
@@ -88,6 +89,8 @@ class Cursor:
         self.lanes = {POLL: PlanLane(self._poll()), LOOK_BACK: PlanLane(self._look_back())}
         self._config = config
         self._position = position or WorkflowPosition()
+        # The keys in ``seen`` whose events aren't finished, in the order in which they will be.
+        self._unfinished: deque[Any] = deque()
         self._rechecks = Rechecks(config.recheck_after)
         # The previous run's unfinished re-checks, kept here until ``_resume`` schedules them.
         self._inherited_rechecks = self._position.awaiting_recheck
@@ -116,9 +119,17 @@ class Cursor:
         self._now = 0.0
 
     @property
+    def has_position(self) -> bool:
+        return self._position.highest is not None
+
+    @property
     def position(self) -> WorkflowPosition:
         """Returns what has been delivered so far. It is safe to save between any two events."""
         position = self._position
+        if unfinished := set(self._unfinished):
+            start = bisect_left(position.seen, min(unfinished))
+            later = [key for key in position.seen[start:] if key not in unfinished]
+            position = attrs.evolve(position, seen=position.seen[:start] + later)
         key_range = self._rechecks.awaiting_recheck() or self._inherited_rechecks
         # A page's re-check is scheduled before its events are delivered. So in the middle of a
         # page, the range has to be cut back to what has been delivered.
@@ -144,9 +155,6 @@ class Cursor:
         if isinstance(step, Query) and (limit := self.lanes[lane].limit):
             return attrs.evolve(step, limit=min(limit, step.limit or limit))
         return step
-
-    def _delivered(self, event: DynamoDbEvent) -> None:
-        insort(self._position.seen, event.timestamp)
 
     def _delivered_held(self, event: DynamoDbEvent) -> None:
         position, key = self._position, event.timestamp
@@ -243,6 +251,8 @@ class Cursor:
             # and the checkpoint must save it as it was read.
             copies = [copy.deepcopy(position.held[key]) for key in sorted(position.held)]
             yield Page(copies, self._delivered_held)
+            if position.held:
+                yield Drain()
         reason = position.outcome or self._finish_reason
         assert reason is not None
         yield End(reason)
@@ -442,9 +452,16 @@ class Cursor:
             events = [unique[key] for key in sorted(unique)]
         terminal = [event for event in events if event.is_terminal]
         if follows_on and not terminal:  # Nearly every page of a backlog takes this quicker way.
-            yield Page(events, position.seen.append, receipts=keys)
-        elif len(terminal) < len(events):
-            yield Page([e for e in events if not e.is_terminal], self._delivered)
+            position.seen += keys
+        else:
+            events = [event for event in events if not event.is_terminal]
+            for key in (keys := [event.timestamp for event in events]):
+                insort(position.seen, key)
+        if events:
+            self._unfinished += keys
+            yield Page(events, self._unfinished.remove, keys, event_size=reply.event_size)
+        if terminal and self._unfinished:
+            yield Drain()
         # Terminal events are held only after the others are delivered. Holding one can raise the
         # highest key seen, and after a stop the poll reads only above that key.
         for event in terminal:
@@ -476,6 +493,8 @@ class Cursor:
             batch = KeyRange(position.floor, position.seen[-self._config.remembered - 1])
             yield from self._check_page(batch)
             yield from self._end_if_unordered()
+            if self._unfinished and min(self._unfinished) <= batch.after:
+                yield Drain()
             position.raise_floor(batch.after)
             self._rechecks.forget_through(position.floor)
 

@@ -36,6 +36,8 @@ class QueryReply:
     date: float | None = None
     # The read units used. They are given only for an ascending ``keys_only`` query that found keys.
     units: float = 0
+    # The bytes of memory that an event takes, on average.
+    event_size: int = 0
 
 
 LAST_KEY = Query(keys_only=True, descending=True, limit=1)

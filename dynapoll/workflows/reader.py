@@ -36,7 +36,8 @@ def read(
         units = reply.get("ConsumedCapacity", {}).get("CapacityUnits", 0)
         return QueryReply(keys, (), more, date_of(reply), units)
     events = [make_event(config, workflow_id, item, query.late) for item in items]
-    return QueryReply(keys, events, more, date_of(reply))
+    size = reply.get(codec.MEMORY, 0) // len(events)
+    return QueryReply(keys, events, more, date_of(reply), event_size=size)
 
 
 def _parameters(config: Config, workflow_id: Key, query: Query) -> Wire:

@@ -50,7 +50,7 @@ class WorkflowSource(Source[DynamoDbEvent]):
         read = partial(reader.read, workflow_id=self._workflow_id, query=step)
         # Once there is a position, the sort key's name must not change. The position holds values
         # of one attribute, and applying it to another would lose or repeat events.
-        has_position = self._cursor.position.highest is not None
+        has_position = self._cursor.has_position
         request = partial(retry_with_table_keys, self._schema, read, keep_sort_key=has_position)
         plan = self._cursor.lanes[lane]
         return self._reads.read(plan, request, self._take_answer, is_poll=lane == POLL)
@@ -63,6 +63,9 @@ class WorkflowSource(Source[DynamoDbEvent]):
         if position.highest is None:
             return None
         return snapshot.dump(position) | snapshot.dump_keys(self._schema)
+
+    def id_of(self, event: DynamoDbEvent) -> str:
+        return id_text(event.timestamp)
 
     def restore(self, stored: dict[str, Any]) -> None:
         schema = snapshot.load_keys(stored, self._assumed)

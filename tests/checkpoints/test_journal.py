@@ -12,7 +12,7 @@ from dynapoll import CheckpointError, follow
 from dynapoll.checkpoints import delta
 from tests.support.memory import MemoryStore, stamps
 
-VERSION = 3
+VERSION = 4
 FILE = Path("position")
 
 values = st.recursive(

@@ -45,6 +45,9 @@ class Queues(Source):
     def snapshot(self):
         return self._next.copy()
 
+    def id_of(self, event):
+        return str(event)
+
     def carry_on(self, previous):
         raise NotImplementedError
 
@@ -132,17 +135,14 @@ class Driver(Sink, Store):
     def has_listeners(self):
         return self.heard
 
-    def take(self, entries):
+    def take(self, batch):
         self.check_may_work()
         self.check(self.heard, "nobody was listening")
         if self.taken == self.most_events:
             return Call.NOT_MADE
         self.taken += 1
-        self.delivered += [entry.event for entry in entries]
+        self.delivered += [entry.event for entry in batch.entries]
         return Call.HANDLED
-
-    def backfilled(self, generation):
-        raise NotImplementedError
 
     def commit(self, save):
         self.taken = 0

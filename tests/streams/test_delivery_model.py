@@ -34,7 +34,7 @@ class Story:
         )
         self.store, self.backfill = MemoryStore(), chance.random() < 0.5
         self.table, self.numbers, self.events = {}, {}, []
-        self.writes = 0
+        self.writes, self.written = 0, []
         self.change_the_handler()
         self.write(30)
         self.time += 60
@@ -76,6 +76,7 @@ class Story:
                 sequence, self.table[key] = self.server.put(item), item
             self.numbers[f"{sequence:032x}"] = self.writes
             self.writes += 1
+            self.written.append(key)
 
     def roll_over(self):
         shard = self.chance.choice(self.server.open_shards)

@@ -8,6 +8,7 @@ seeded ``random.Random``. If there is none, it moves the time forward.
 
 import math
 from datetime import UTC, datetime
+from functools import partial
 from unittest import mock
 
 from greenlet import getcurrent, greenlet
@@ -17,7 +18,7 @@ from dynapoll.checkpoints import journal
 from dynapoll.checkpoints.store import Store
 from dynapoll.run.loop import Run
 from dynapoll.run.reading import Success
-from dynapoll.sinks.audience import Audience
+from dynapoll.sinks.audience import Audience, Subscriber
 from dynapoll.sinks.callbacks import Callbacks
 from dynapoll.sinks.workers import with_workers
 from dynapoll.streams.source import TableSource
@@ -61,12 +62,16 @@ class Driver:
         ):
             source, run_clock = TableSource(config, **start), _Clock(self, readers, workers)
             self.machine = run = Run(source, config, self.store, run_clock, audience.calls)
-            callbacks = Callbacks(run, audience)
-            run.report = callbacks.report
-            run.attach(with_workers(run, callbacks))
+            run.attach(with_workers(run, Callbacks(run, audience)))
         self.checkpoint = run.checkpoint
-        audience.subscribe(self._handle, lambda error: self.errors.append(error), None, None)
+        self.subscription = self.subscribe(lambda event: self.handler(event))
+        audience.on_error.attach(lambda sender, error: self.errors.append(error))
         audience.on_backfilled.attach(self._backfilled)
+
+    def subscribe(self, handler, name=None, limits=None, wanted=None):
+        """Adds a handler like ``handler``. With ``limits``, it is given lists."""
+        callback = partial(self._handle, handler)
+        return self.audience.subscribe(Subscriber(callback, None, None, wanted, name, limits))
 
     @property
     def closed(self):
@@ -87,13 +92,13 @@ class Driver:
                 run.open()
             elif not run.turn():
                 run.close()
-            self.must_pause |= not self._allowance and run.ledger.can_start
+            self.must_pause |= not self._allowance and run.ledger.due == -math.inf
 
-    def _handle(self, event):
+    def _handle(self, handler, event):
         if self.machine.sink.width > 1:
             self.running.append(event)
             try:
-                while getcurrent().parent.switch() or not self.handler(event):
+                while getcurrent().parent.switch() or not handler(event):
                     pass
             finally:
                 self.running.remove(event)
@@ -102,7 +107,7 @@ class Driver:
             if not self._allowance:
                 self.machine.deadline = -math.inf
             self.clock.time += self.handler_seconds
-            while not self.handler(event):
+            while not handler(event):
                 self.clock.time += self.handler_seconds
         self.unsaved.append(event)
 

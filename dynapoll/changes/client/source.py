@@ -4,8 +4,8 @@ A *dialect* is a kind of server, and has a subclass that knows how to ask it for
 
 A source takes in each response as a whole. Its *cursor* (the time up to which it has read), its
 ETag and its cache of tasks all move at once, and the response's changes join a queue of pending
-changes. No more requests are sent until those are delivered, and a checkpoint saves the queue. So a
-stop in the middle of a response, even a whole board, loses nothing and repeats nothing.
+changes. A checkpoint saves that queue, with those that have been given out and aren't finished. So
+a stop in the middle of a response, even a whole board, loses nothing and repeats nothing.
 """
 
 import abc
@@ -13,7 +13,6 @@ import json
 import marshal
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
-from itertools import islice
 from typing import Any, Self
 
 import attrs
@@ -29,6 +28,8 @@ from dynapoll.run.source import CaughtUp, End, Page, Read, Source, SourceStep, S
 # state with the last one, so a large board gets larger pages instead of more of them.
 _PAGE_SIZE = 1000
 _MAX_PAGES_PER_BOARD = 8
+# Roughly the memory that a change and its copy take, for each byte of their marshalled fields.
+_MEMORY_A_BYTE = 10
 
 
 class Tasks(Mapping[str, dict[str, Any]]):
@@ -77,16 +78,6 @@ def checked_tasks(tasks: dict[str, str]) -> dict[str, str]:
     return tasks
 
 
-def _private_copy(change: Change) -> Change:
-    """Returns a deep copy of a change, to give to receivers.
-
-    A receiver may edit a change and then fail. The original must stay as it was, because it is then
-    saved and delivered again.
-    """
-    data, task = (marshal.loads(marshal.dumps(part)) for part in (change.data, change.task))
-    return attrs.evolve(change, data=data, task=task)
-
-
 class FeedSource(Source[Change]):
     """One run's position in a feed, its cache of tasks, and the changes still to deliver.
 
@@ -120,6 +111,7 @@ class FeedSource(Source[Change]):
         # edited.
         self._tasks: dict[str, str] = {}
         self._pending: deque[Change] = deque()
+        self._unfinished: deque[Change] = deque()
         # Whether the state has changed, so that it needs a save even if no change is pending.
         self._unsaved = False
         # Whether this poll has read all there is, so that the run can sleep or finish.
@@ -136,7 +128,9 @@ class FeedSource(Source[Change]):
         if self._pending or self._unsaved:
             self._unsaved = False
             size = max(_PAGE_SIZE, len(self._tasks) // _MAX_PAGES_PER_BOARD)
-            return Page(list(map(_private_copy, islice(self._pending, size))), self._delivered)
+            changes = [self._pending.popleft() for _ in range(min(size, len(self._pending)))]
+            self._unfinished += changes
+            return self._page_of(changes)
         if self._caught_up:
             self._caught_up = False
             if self._finish_reason is None:
@@ -146,8 +140,19 @@ class FeedSource(Source[Change]):
         self._read_since_finish = True
         return self._next_read()
 
-    def _delivered(self, event: Change) -> None:
-        self._pending.popleft()
+    def _page_of(self, changes: list[Change]) -> Page[Change]:
+        # A receiver gets a copy, since it may edit a change and then fail. The original must stay
+        # as it was, because it is then saved and delivered again.
+        copies, size = [], 0
+        for change in changes:
+            data, task = map(marshal.dumps, (change.data, change.task))
+            copies.append(attrs.evolve(change, data=marshal.loads(data), task=marshal.loads(task)))
+            size += _MEMORY_A_BYTE * (len(data) + len(task))
+        unfinished = self._unfinished
+        return Page(copies, lambda _: unfinished.popleft(), event_size=size // max(len(copies), 1))
+
+    def id_of(self, event: Change) -> str:
+        return f"{event.timestamp} {event.type} {event.task_id}"
 
     def finish(self, reason: StopReason, now: float) -> None:
         self._finish_reason = self._finish_reason or reason
@@ -156,7 +161,9 @@ class FeedSource(Source[Change]):
     def snapshot(self) -> dict[str, Any] | None:
         if self._cursor is None:
             return None
-        pending = [attrs.asdict(change, recurse=False) for change in self._pending]
+        pending = [
+            attrs.asdict(change, recurse=False) for change in (*self._unfinished, *self._pending)
+        ]
         state = {"cursor": self._cursor, "since": self._since, "tasks": self._tasks}
         return state | {"pending": pending} | self._dump()
 
