@@ -13,6 +13,7 @@ These things are always true:
 
 import itertools
 import pickle
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from math import inf
@@ -42,12 +43,14 @@ class Ledger:
         self._state, self._lot, self._life = state, state.lot, life
         self._width, self._now, self._time = width, now, -inf
         self._line_of = state.source.partition_of if width > 1 else None
-        # Every unfinished event but the parked ones, by its line.
+        # The unfinished events: the new ones by their lines, and the parked ones being tried.
         self._lines: dict[Hashable, deque[Entry]] = {}
+        self._tries: set[Entry] = set()
         # The queues of the present sinks, and those with the queues of any that have left.
         self._open: dict[Sink, Queue] = {}
         self._queues: deque[Queue] = deque()
         self._pages = itertools.count()
+        self._origins: weakref.WeakSet[Origin] = weakref.WeakSet()
         # Whether it matters who takes what. With one sink and no failures it doesn't, which is the
         # usual case and much quicker.
         self._is_tracking = False
@@ -105,6 +108,7 @@ class Ledger:
         if not self.unfinished:
             self._is_tracking = len(self._queues) > 1 or bool(self._lot.stored)
         origin = Origin(page.done, page.event_size, self._now(), next(self._pages))
+        self._origins.add(origin)
         receipts = page.events if page.receipts is None else page.receipts
         same = itertools.repeat(origin), itertools.repeat(len(self._open))
         entries = list(map(Entry, page.events, receipts, *same))
@@ -135,7 +139,12 @@ class Ledger:
 
     def clear(self) -> None:
         """Forgets the unfinished events, though not their count. They will be read again."""
+        for origin in self._origins:
+            origin.done = id
+        for entry in itertools.chain(self._tries, *self._lines.values()):
+            entry.forget()
         self._lines.clear()
+        self._tries.clear()
         for queue in self._queues:
             queue.clear()
 
@@ -154,6 +163,7 @@ class Ledger:
             entry = Entry(event, None, _OF_PARKED, len(self._open))
             entry.parked, entry.taken = parked, parked.taken
             entries.append(entry)
+        self._tries.update(entries)
         self._enqueue(entries)
         for entry in entries:
             if not entry.waiting:
@@ -367,6 +377,7 @@ class Ledger:
             self._bytes -= entry.origin.event_size
             self.endings[entry.ending] += 1
             self.unfinished -= 1
+            entry.forget()
 
     def _park(self, entry: Entry) -> bool:
         """Parks an event. If there is no room, leaves it unfinished and ends the run."""
@@ -403,3 +414,5 @@ class Ledger:
         # An event that has failed stays until a handler has really had it.
         is_done = not (entry.must_park or self._lot.error(entry.parked.number))
         self.endings[entry.ending] += self._lot.bring_back(entry.parked, is_done=is_done)
+        self._tries.remove(entry)
+        entry.forget()

@@ -18,7 +18,7 @@ from dynapoll.run.parking import Parked
 from dynapoll.run.takers import Taken, Taker
 
 
-class Origin(msgspec.Struct, gc=False):
+class Origin(msgspec.Struct, eq=False, weakref=True):
     """What the events of one page have in common."""
 
     # Acknowledges an event to its source, given its receipt.
@@ -32,7 +32,8 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     """One unfinished event, with its history.
 
     A backlog makes so many of these that garbage collection would take much of its CPU time. So the
-    collector doesn't see them, and the ledger must let go of them when the run closes.
+    collector doesn't see them, and can't free a cycle through one, as a traceback can make. The
+    ledger cuts such cycles with ``forget``, and by clearing each origin when the run closes.
     """
 
     event: Any
@@ -54,8 +55,11 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     ending: int = 0
     is_counted: bool = False
 
+    def forget(self) -> None:
+        self.taken, self.parked, self.errors = None, None, ()
 
-class Batch(msgspec.Struct, eq=False, gc=False):
+
+class Batch(msgspec.Struct, eq=False):
     """The events of one call, through all its tries. They are all parked ones, or all new."""
 
     entries: list[Entry]

@@ -3,6 +3,7 @@
 import signal
 import sys
 import threading
+from unittest import mock
 
 import pytest
 
@@ -50,7 +51,7 @@ def test_a_second_ctrl_c_does_not_wait_for_a_hung_save_again(memory, service):
 def test_ctrl_c_frees_a_file_that_was_just_locked(memory, monkeypatch):
     memory.put(1, kind="workflow_complete")
     with monkeypatch.context() as patch:
-        patch.setattr(Lease, "granted", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(Lease, "granted", mock.Mock(side_effect=KeyboardInterrupt))
         interrupted = dynapoll.follow("wf", checkpoint="position")
         with pytest.raises(KeyboardInterrupt):
             next(interrupted)

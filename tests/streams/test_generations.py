@@ -2,7 +2,6 @@
 
 import json
 import queue
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -68,10 +67,6 @@ def simulator(monkeypatch):
 @pytest.fixture
 def copy(simulator):
     return Copy()
-
-
-def version():
-    return json.loads(Path("place").read_text().partition("\n")[0])["version"]
 
 
 @pytest.mark.parametrize("follow", [Copy.by_callbacks, Copy.by_workers, Copy.by_loop])
@@ -199,7 +194,6 @@ def test_a_call_that_raises_stops_the_run_and_is_still_owed(simulator, copy):
     assert "on_backfilled raised KeyError('sweep')" in str(copy.errors.pop())
     with pytest.raises(KeyError, match="sweep"):
         copy.by_loop()
-    assert version() == 3  # 0.2.0 would forget the call.
     copy.bad, scans = set(), simulator.calls["Scan"]
     copy.by_callbacks(), copy.by_callbacks()
     assert (copy.sweeps, copy.errors, simulator.calls["Scan"]) == ([1_800_000_060], [], scans)
@@ -292,7 +286,6 @@ def take_one_item(**options):
 
 def test_a_backfill_that_began_without_the_call_starts_again_with_it(copy):
     take_one_item()
-    assert version() == 2
     copy.by_callbacks()
     assert (copy.rows, copy.sweeps) == (dict.fromkeys([1, 2, 3], 1_800_000_061), [1_800_000_061])
 

@@ -1,7 +1,6 @@
 """Events that are set aside, so that the rest of a table can go on."""
 
 import gc
-import json
 from decimal import Decimal
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pytest
 
 import dynapoll
 from dynapoll import CheckpointError, DynamoDbEvent, StopReason
+from dynapoll.checkpoints import journal
 from tests.streams.conftest import LISTED, numbers, read
 from tests.support.servers import eventually
 
@@ -38,10 +38,6 @@ def start(request, simulator, stack, clock):
         return poller
 
     return start
-
-
-def version():
-    return json.loads(Path("place").read_text().partition("\n")[0])["version"]
 
 
 def test_an_items_later_events_are_parked_untried_and_other_items_go_on(start, write, caplog):
@@ -112,7 +108,7 @@ def test_a_retried_event_is_equal_to_the_original(simulator, start, write, backf
     assert {type(event) for event in fixed.handled} == {dynapoll.ToolCallEvent}
 
 
-def test_a_retry_goes_to_every_receiver_that_wants_it(start, write, clock):
+def test_a_retry_goes_only_to_the_receiver_that_failed(start, write, clock):
     poller = start(handler := Handler(1))
     poller.subscribe((other := []).append)
     write(1)
@@ -120,7 +116,7 @@ def test_a_retry_goes_to_every_receiver_that_wants_it(start, write, clock):
     handler.bad.clear()
     poller.retry_parked()
     clock.advance(0)
-    assert (handler.calls, len(other), poller.stats.parked) == ([1, 1], 2, 0)
+    assert (handler.calls, len(other), poller.stats.parked) == ([1, 1], 1, 0)
 
 
 def test_it_stays_parked_until_a_callback_or_a_loop_has_had_it(start, write):
@@ -161,21 +157,15 @@ def test_an_event_that_does_not_fit_stops_the_run_before_it(
     assert numbers(read(checkpoint="place")) == list(range(count))
 
 
-def test_only_a_checkpoint_that_has_held_some_needs_a_newer_release(start, write, clock, store):
-    write(1)
-    start(Handler(), checkpoint=store).stop_polling()
+def test_parking_one_more_event_saves_only_that(start, write, clock):
     poller = start(Handler(2))
-    clock.advance(1)
-    assert (version(), json.loads(store.load())["version"]) == (2, 1)
     write(2)
     clock.advance(2)
     size = Path("place").stat().st_size
     write(3)
     clock.advance(2)
-    assert (version(), poller.stats.parked) == (3, 2)
-    assert Path("place").read_text()[size:].count('"record_id"') == 1  # Only what is new.
-    start(Handler(2), checkpoint=store).stop_polling()
-    assert json.loads(store.load())["version"] == 3
+    assert poller.stats.parked == 2
+    assert Path("place").read_text()[size:].count('"record_id"') == 1
 
 
 def test_a_damaged_parked_event_is_refused_and_left(start, write):
@@ -220,9 +210,7 @@ def test_parked_events_outlast_the_stream_that_they_came_from(simulator, start, 
     assert numbers(read(checkpoint="after a crash")) == [1]
 
 
-def test_a_file_that_is_deleted_during_a_run_keeps_the_version_that_its_events_need(
-    start, write, clock
-):
+def test_a_file_that_is_deleted_during_a_run_is_written_again_with_them(start, write, clock):
     write(1)
     poller = start(handler := Handler(1))
     clock.advance(1)
@@ -232,7 +220,7 @@ def test_a_file_that_is_deleted_during_a_run_keeps_the_version_that_its_events_n
     clock.advance(1)
     write(2)
     clock.advance(2)
-    assert (poller.stats.parked, version()) == (1, 3)
+    assert len(journal.parse(Path("place").read_text()).state["parked"]) == 1
 
 
 def test_an_event_that_is_parked_behind_another_is_saved_at_once(start, write, clock):

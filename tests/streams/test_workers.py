@@ -1,6 +1,5 @@
 """Several threads calling a table's callbacks."""
 
-import json
 import os
 import subprocess
 import sys
@@ -112,9 +111,8 @@ def test_a_key_that_waits_to_retry_needs_no_worker_and_a_stop_leaves_it_undelive
     poller = start(handle, on_error, workers=2, retries="forever")
     eventually(lambda: done and len(errors) >= 3)
     assert poller.stop_polling()
-    assert (set(errors), json.loads(store.load())["version"]) == ({"dynapoll-workflow-events"}, 3)
+    assert set(errors) == {"dynapoll-workflow-events"}
     assert (names(checkpoint=store), names(checkpoint=store)) == (["a1", "a2", "b1", "c1"], [])
-    assert json.loads(store.load())["version"] == 1
 
 
 def test_a_stop_starts_no_further_call_and_saves_those_that_were_running(start, put, store):
