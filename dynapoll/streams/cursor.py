@@ -260,7 +260,7 @@ class TableCursor:
             return
         self.lanes = {name: lane for name, lane in self.lanes.items() if name in _NOT_SHARDS}
         while any(shard.unfinished for shard in position.lineage.shards.values()):
-            yield Wait()
+            yield Wait(for_events=True)
         yield from context.report_gap(
             f"after {iso_time(position.lineage.read_through())} may be missing, since its stream "
             f"was {'replaced' if table.stream else 'turned off'}"
