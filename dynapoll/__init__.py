@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from dynapoll.events import AgentSpanEvent, DynamoDbEvent, ToolCallEvent
     from dynapoll.metrics import collector, serve_metrics
     from dynapoll.run.source import StopReason
-    from dynapoll.run.stats import Stats
+    from dynapoll.run.stats import BackfillProgress, Stats
     from dynapoll.sinks.audience import Subscription
     from dynapoll.streams.aws_lambda import lambda_handler
     from dynapoll.streams.poller import TablePoller, follow_table
@@ -58,7 +58,7 @@ else:
             "SourceError",
             "checkpoints.stores.custom": "CheckpointStore",
             "sinks.audience": "Subscription",
-            "run.stats": "Stats",
+            "run.stats": "BackfillProgress Stats",
             "run.source": "StopReason",
             "events": "AgentSpanEvent DynamoDbEvent ToolCallEvent",
             "metrics": "collector serve_metrics",
@@ -74,6 +74,7 @@ else:
 
 __all__ = [
     "AgentSpanEvent",
+    "BackfillProgress",
     "CheckpointError",
     "CheckpointStore",
     "Config",

@@ -104,7 +104,7 @@ def tail(workflow: str | None, **options: Any) -> int:
 
 @click.command()
 @click.option("--state", type=click.Choice(STATES), help="List only workflows in this state.")
-@takes(flags.JSON, *flags.TABLE, *flags.TYPES)
+@takes(flags.JSON, *flags.TABLE, *flags.TYPES, *flags.SCAN_RATE)
 def ls(state: str | None, **options: Any) -> None:
     """List the table's workflows: the state, first and last key, and last event of each."""
     config = load_config(**flags.settings_from(options))
@@ -141,7 +141,7 @@ def ls(state: str | None, **options: Any) -> None:
 @click.option(
     "--stream", is_flag=True, help="Keep the list live, as one of the stream's two readers."
 )
-@takes(*flags.TABLE, *flags.TYPES, *flags.PACE)
+@takes(*flags.TABLE, *flags.TYPES, *flags.PACE, *flags.SCAN_RATE)
 def ui(workflow: str | None, port: int, stream: bool, **options: Any) -> int:
     """Watch the table's workflows in a browser. It only reads, and serves only this machine."""
     if workflow is not None:

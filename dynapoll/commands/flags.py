@@ -53,6 +53,7 @@ _TABLE_AND_KEYS = [
 ]
 _KEY_FORMAT = _settings(["sort_key_format"])
 TABLE = [*_TABLE_AND_KEYS, *_KEY_FORMAT]
+SCAN_RATE = _settings(["scan_rate"])
 TYPES = _settings(["complete_types", "error_types"])
 PACE = _settings(["interval", "max_interval", "max_backoff", "jitter"])
 ENDING = [
@@ -72,7 +73,7 @@ _FOLLOWING = [
 _WORKFLOW_ONLY = [*_settings(["sort_key_prefix"]), *_LOOK_BACK]
 _TABLE_ONLY = [
     Flag("backfill", "Start with every stored item of the table."),
-    *_settings(["actions", "on_gap", "stream_delay"]),
+    *_settings(["actions", "on_gap", "stream_delay", "scan_rate"]),
 ]
 LEASE = _settings(["lease"])
 _METRICS = Flag(
@@ -121,7 +122,7 @@ FOR_TAIL = [
     _LAST,
     Flag(
         "all",
-        "Follow the table's stream, or one partition key in it. The next five flags need this.",
+        "Follow the table's stream, or one partition key in it. The next six flags need this.",
     ),
     *_TABLE_ONLY,
     _ENVELOPE,
@@ -143,7 +144,7 @@ FOR_MIRROR = [
     _METRICS,
     *_settings(["table_name"]),
     *CONNECTION,
-    *_settings(["interval", "max_backoff", "stream_delay"]),
+    *_settings(["interval", "max_backoff", "stream_delay", "scan_rate"]),
 ]
 
 

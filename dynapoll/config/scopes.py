@@ -32,13 +32,14 @@ WATCHING = Scope("lease stuck_after", "a poller, a loop or a command")
 LOOK_BACK = Scope("recheck_after sweep_every remembered linger", "following one workflow")
 ACTIONS = Scope("actions", "following a whole table")
 STREAM = Scope("on_gap stream_delay", "reading a whole table's stream")
+SCANS = Scope("scan_rate", "a backfill, or a list of workflows")
 HANDLERS = Scope("retries on_failure", "a poller's callbacks, or a Django command")
 WORKERS = Scope("workers", "a TablePoller's callbacks, or a TableCommand")
 
 LAYOUT = CONNECTION, KEYS, TYPES, KEY_FORMAT
 ONE_WORKFLOW = *LAYOUT, PACE, LOOK_BACK
-WHOLE_TABLE = CONNECTION, KEYS, TYPES, PACE, ACTIONS, STREAM
-_ALL = *ONE_WORKFLOW, WATCHING, ACTIONS, STREAM, HANDLERS, WORKERS
+WHOLE_TABLE = CONNECTION, KEYS, TYPES, PACE, ACTIONS, STREAM, SCANS
+_ALL = *ONE_WORKFLOW, WATCHING, ACTIONS, STREAM, SCANS, HANDLERS, WORKERS
 
 
 def refuse_others(call: str, keywords: Iterable[str], *scopes: Scope) -> None:

@@ -81,6 +81,9 @@ class Config:
     stream_delay: float | None = _setting(
         None, values.seconds, "How long a write may take to reach the stream."
     )
+    scan_rate: float | None = _setting(
+        None, values.rate, "Most read units a second for a scan. Default: half the table's."
+    )
     retries: int | str = _setting(
         0, values.retries, "More tries for a handler that raises, or 'forever'."
     )

@@ -111,6 +111,14 @@ def has_unit(value: object) -> bool:
     return isinstance(value, str | timedelta) and math.isnan(_float(value))
 
 
+def rate(value: object) -> float:
+    # 1.000 is a thousand to some people, and 1,000 is one.
+    is_ambiguous = isinstance(value, str) and re.search(r"[1-9]\d{0,2}\.\d{3}$", value.strip())
+    if is_ambiguous or not 0 < (number := _float(value)) < math.inf:
+        raise ValueError("a number of read units a second, above 0, such as 50 or 6000")
+    return number
+
+
 def share(value: object) -> float:
     if not 0 <= (number := _float(value)) <= 1:
         raise ValueError("a number from 0 to 1")

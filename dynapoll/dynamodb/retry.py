@@ -1,6 +1,7 @@
 """Retries a request, for callers that have no polling loop to do it for them."""
 
 import threading
+from collections.abc import Container
 from typing import Any
 
 from dynapoll._util.backoff import doubled, jittered
@@ -20,15 +21,18 @@ def pause(seconds: float) -> None:
     threading.Event().wait(jittered(seconds, 0.5))
 
 
-def call_with_retries(table: Table, operation: str, **params: Any) -> Wire:
-    """Make a request, and retry it for a few seconds. It must be harmless to repeat."""
+def call_with_retries(
+    table: Table, operation: str, unless: Container[str] = (), /, **params: Any
+) -> Wire:
+    """Make a request that is harmless to repeat, and retry it ``unless`` it gets such a code."""
     timeouts = 0
     for retries in range(_RETRIES):
         try:
             return call(table, operation, **params)
         except SourceError as error:
             timeouts += "Timeout" in error.code
-            if error.permanent or error.code in failures.ANSWERS or timeouts == _MAX_TIMEOUTS:
+            is_final = error.permanent or error.code in failures.ANSWERS or error.code in unless
+            if is_final or timeouts == _MAX_TIMEOUTS:
                 raise
         pause(doubled(_FIRST_WAIT, retries, _LONGEST_WAIT))
     return call(table, operation, **params)

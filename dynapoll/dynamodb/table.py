@@ -163,7 +163,15 @@ def _turn_on_expiry(table: Table, attribute: str) -> None:
 
 def aws_command(table: Table, operation: str, *arguments: str) -> str:
     """Return an AWS CLI command for this table, which a user can paste into a shell."""
-    command = ["aws", "dynamodb", operation, "--table-name", table.name, *arguments]
+    return _command(table, ["aws", "dynamodb", operation, "--table-name", table.name, *arguments])
+
+
+def init_command(table: Table) -> str:
+    """Return the command that turns on this table's stream."""
+    return _command(table, ["dynapoll", "init", "--stream", "--table", table.name])
+
+
+def _command(table: Table, command: list[str]) -> str:
     for setting in ("region", "profile", "endpoint_url"):
         if value := getattr(table.connection, setting):
             command += ["--" + setting.replace("_", "-"), without_password(value)]

@@ -57,6 +57,9 @@ class RunCollector(Collector):
         yield _gauge(
             "backfilled_items", "Items delivered so far by a running backfill.", stats.backfilled
         )
+        share = stats.backfill.share if stats.backfill else None
+        yield _gauge("backfill_ratio", "About how much of a running backfill is done.", share)
+        yield _counter("scan_read_units_total", "Read units used by backfills.", stats.scan_units)
         yield _gauge(
             "last_success_timestamp_seconds",
             "When a read last worked, as Unix time.",
@@ -81,5 +84,5 @@ def _gauge(name: str, meaning: str, value: float | None) -> Metric:
     return GaugeMetricFamily(f"dynapoll_{name}", meaning, value)
 
 
-def _counter(name: str, meaning: str, value: int) -> Metric:
+def _counter(name: str, meaning: str, value: float) -> Metric:
     return CounterMetricFamily(f"dynapoll_{name}", meaning, value)

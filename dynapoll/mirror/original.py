@@ -9,9 +9,11 @@ import attrs
 from dynapoll.config import Config
 from dynapoll.dynamodb import failures
 from dynapoll.dynamodb.codec import decode_item, encode_item
+from dynapoll.dynamodb.paced import PacedReads
 from dynapoll.dynamodb.query import page_of
 from dynapoll.dynamodb.resource import connect, is_aws
 from dynapoll.dynamodb.retry import call_with_retries
+from dynapoll.dynamodb.scan_pace import default_rate
 from dynapoll.dynamodb.table import key_names
 from dynapoll.dynamodb.target import Table, events_table
 from dynapoll.errors import InputError, SourceError
@@ -33,6 +35,7 @@ class Original:
     key_types: dict[str, str]
     # DynamoDB updates this count only about every six hours.
     estimated_items: int
+    _reads: PacedReads
 
     @classmethod
     def describe(cls, config: Config) -> Self:
@@ -41,7 +44,8 @@ class Original:
             raise failures.bad_reply(table, "it describes no table")
         types = {a["AttributeName"]: a["AttributeType"] for a in found["AttributeDefinitions"]}
         key_types = {name: types[name] for name in key_names(found) if name is not None}
-        return cls(table, found["TableArn"], key_types, found.get("ItemCount", 0))
+        reads = PacedReads(config.scan_rate or default_rate(found), is_patient=True)
+        return cls(table, found["TableArn"], key_types, found.get("ItemCount", 0), reads)
 
     @property
     def identity(self) -> str:
@@ -63,7 +67,7 @@ class Original:
     def pages(self) -> Iterator[list[Item]]:
         params: dict[str, Any] = {"ConsistentRead": True}
         while True:
-            items, last = page_of(self._table, call_with_retries(self._table, "scan", **params))
+            items, last = page_of(self._table, self._reads.call(self._table, "scan", **params))
             yield items
             if last is None:
                 return
@@ -72,7 +76,7 @@ class Original:
     def get(self, key: Key) -> Item | None:
         try:
             wire = encode_item(dict(zip(self.key_types, key, strict=False)))
-            reply = call_with_retries(self._table, "get_item", Key=wire, ConsistentRead=True)
+            reply = self._reads.call(self._table, "get_item", Key=wire, ConsistentRead=True)
         except (InputError, SourceError) as error:
             # A row that someone added by hand may have a key that no item could have.
             if isinstance(error, SourceError) and error.code != failures.INVALID:

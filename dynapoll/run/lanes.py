@@ -133,7 +133,10 @@ class Lanes:
 
     def next_send(self) -> Send | None:
         """Moves the oldest queued read to ``sent`` and returns it, if there is room."""
-        if not self._unsent or len(self.sent) >= min(max(self.most_reads, 2), MOST_READS):
+        if not self._unsent:
+            return None
+        room = min(max(self.most_reads, 2), MOST_READS) - sum(s.read.is_counted for s in self.sent)
+        if room <= 0 and self._unsent[0].read.is_counted:
             return None
         self.sent.add(send := self._unsent.popleft())
         return send
@@ -143,7 +146,7 @@ class Lanes:
     def read(self, lane: Lane, read: Read) -> None:
         self._set(lane, _Awaits.REPLY, inf)
         lane.owed_a_try = False
-        self._unsent.append(Send(lane, read))
+        (self._unsent.append if read.is_counted else self._unsent.appendleft)(Send(lane, read))
 
     def wait(self, lane: Lane, until: float | None) -> None:
         self._set(lane, _Awaits.OTHER_LANES, inf if until is None else until)

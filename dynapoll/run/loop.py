@@ -369,6 +369,7 @@ class Run(Generic[E]):
         is_outdated = self._narrator.is_standing_by or (
             not self.ending and self._standing() is Standing.STANDING_BY
         )
+        backfill = None if is_outdated else self.source.backfill
         return Stats(
             polls=self._reading.polls,
             events=self.ledger.events,
@@ -381,7 +382,9 @@ class Run(Generic[E]):
             unfinished=0 if is_outdated else self.ledger.unfinished,
             behind=None if is_outdated else self.source.behind,
             handling_for=self.calls.longest(),
-            backfilled=None if is_outdated else self.source.backfilled,
+            backfilled=None if backfill is None else backfill.items,
+            backfill=backfill,
+            scan_units=self.source.scan_units,
         )
 
     def may_start(self) -> bool:

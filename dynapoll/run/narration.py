@@ -94,13 +94,13 @@ class Narrator:
             self._log(f"Resuming from {self._state.origin}.")
 
     def _log_backfill(self, now: float) -> None:
-        if (count := self._source.backfilled) is None:
+        if (progress := self._source.backfill) is None:
             if self._backfill_line_due is not None:
                 self._backfill_line_due = None
                 self._log("The backfill is complete.")
         elif self._backfill_line_due is None or now >= self._backfill_line_due:
             self._backfill_line_due = now + _BACKFILL_LINE_EVERY
-            self._log(f"Backfilling: this run has delivered {count:,} items so far.")
+            self._log(f"Backfilling: {progress}.")
 
     def _log(self, text: str, *, is_note: bool = False) -> None:
         logger.info("Polling %s. %s", self._name, text)

@@ -22,6 +22,7 @@ import attrs
 
 from dynapoll.checkpoints.delta import Delta, copy_state, diff
 from dynapoll.errors import DynapollError, SourceError
+from dynapoll.run.stats import BackfillProgress
 
 # The type of a source's events.
 E = TypeVar("E")
@@ -72,6 +73,8 @@ class Read:
     delay: float = 0.0
     # True if no server is asked, so that a reply doesn't count for ``Stats.last_success``.
     is_local: bool = False
+    # False if the source limits such reads itself, so that they needn't wait for room among others.
+    is_counted: bool = True
 
 
 @attrs.frozen
@@ -236,7 +239,7 @@ class Source(abc.ABC, Generic[E]):
     def id_of(self, event: E) -> str:
         """Returns text by which a later run can recognise the event."""
 
-    # Only a table overrides the rest. Any thread may read the three members of ``Stats``.
+    # Only a table overrides the rest. Any thread may read the members of ``Stats``.
 
     # Returns an event's partition key. Without this, all events have one order, and so there can
     # be no workers and no parking.
@@ -251,8 +254,12 @@ class Source(abc.ABC, Generic[E]):
         return None
 
     @property
-    def backfilled(self) -> int | None:
+    def backfill(self) -> BackfillProgress | None:
         return None
+
+    @property
+    def scan_units(self) -> float:
+        return 0
 
     @property
     def owed_call(self) -> Backfilled | None:

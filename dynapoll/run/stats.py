@@ -1,8 +1,35 @@
 """Defines ``Stats``, the snapshot that a poller or a loop returns from its ``stats`` property."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import attrs
+
+
+@attrs.frozen
+class BackfillProgress:
+    """How far a backfill has got. ``str()`` gives that in words.
+
+    - ``items``: how many items this run has delivered.
+    - ``share``: about how much of the table is done, from 0 to 1. It is ``None`` if DynamoDB's
+      count of the items, which is hours old, is clearly wrong.
+    - ``seconds_left``: an estimate, or ``None``.
+    - ``held_back_by``: ``"scan_rate"`` or ``"throttling"`` if that sets the pace, or else ``None``.
+    """
+
+    items: int
+    share: float | None = None
+    seconds_left: float | None = None
+    held_back_by: str | None = None
+
+    def __str__(self) -> str:
+        parts = [f"this run has delivered {self.items:,} items"]
+        if self.share is not None:
+            parts.append(f"about {self.share:.0%} is done")
+        if (left := self.seconds_left) is not None:
+            parts.append(f"about {timedelta(seconds=round(left))} is left")
+        if self.held_back_by is not None:
+            parts.append(f"{self.held_back_by} holds it back")
+        return ", ".join(parts)
 
 
 @attrs.frozen
@@ -32,6 +59,8 @@ class Stats:
     - ``handling_for``: the seconds that the oldest running callback has taken so far.
     - ``backfilled``: how many of a table's existing items this run has delivered in a backfill. It
       is ``None`` unless a backfill is under way.
+    - ``backfill``: a ``BackfillProgress``, while a backfill is under way.
+    - ``scan_units``: how many read units this run's backfills have used.
     """
 
     polls: int = 0
@@ -46,3 +75,5 @@ class Stats:
     behind: float | None = None
     handling_for: float | None = None
     backfilled: int | None = None
+    backfill: BackfillProgress | None = None
+    scan_units: float = 0

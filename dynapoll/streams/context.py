@@ -74,6 +74,7 @@ class Context:
         self.barriers_raised = 0
         # How many listings have been made, and how many times the wait between them has doubled.
         self.listings = self.listing_backoff = 0
+        self.scan_units = 0.0
         self._awaiting_listing: set[str] = set()
         # This is remembered so that it can be removed if a gap abandons the backfill.
         self._backfill_barrier: Barrier | None = None

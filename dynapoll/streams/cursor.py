@@ -3,7 +3,7 @@
 - The listing lane describes the table, fixes the starting position, and then lists the shards again
   and again. It starts the other lanes, and notices if the stream is turned off or replaced.
 - Each shard that may be read has a lane, named by the shard's id (``shards.py``).
-- A backfill has three (``backfill.py``).
+- A backfill has several (``backfill.py``).
 - The finishing lane waits for ``finish()``, and ends the run once all earlier writes are read.
 
 A lane never resumes after an ``End`` that has an error.
@@ -19,7 +19,7 @@ from dynapoll._util.text import quoted
 from dynapoll.errors import CheckpointError, SourceError
 from dynapoll.run.plans import Plan, PlanLane
 from dynapoll.run.source import End, Fail, Page, Retire, Rouse, StopReason, Wait
-from dynapoll.streams.backfill import ITEMS, JOIN, SCAN, Scanner
+from dynapoll.streams.backfill import ITEMS, Scanner
 from dynapoll.streams.context import LISTING, Context
 from dynapoll.streams.lineage import RETENTION, Lineage
 from dynapoll.streams.pacing import Pacer
@@ -37,7 +37,6 @@ from dynapoll.streams.shards import ShardReader
 FINISH = "finish"
 # The codes of the errors that this module reports.
 NO_STREAM, NO_NEW_IMAGES = "NoStream", "NoNewImages"
-_NOT_SHARDS = {LISTING, FINISH, SCAN, JOIN, ITEMS}
 
 # The seconds between listings double up to the longest wait, and go back to the first whenever a
 # lane needs a listing.
@@ -65,6 +64,8 @@ class TableCursor:
         self.context = context
         context.on_new_backfill = self._drop_scan
         self.lanes = {LISTING: PlanLane(self._watch_shards()), FINISH: PlanLane(self._finish())}
+        # The names of the lanes that a backfill has had.
+        self._scan_lanes: set[str] = set()
         self._pacer = Pacer(self.context, _LISTING_REQUESTS_A_SECOND)
         # The label that listings of our stream carry. Another label may mean another stream.
         self._label: str | None = None
@@ -153,7 +154,7 @@ class TableCursor:
         while self.position is None:
             try:
                 if table.stream is None:
-                    raise self._no_stream()
+                    raise self._no_stream(table)
                 position = self.start.position(table)
             except SourceError as error:
                 context.is_dead_end = error.code != NO_STREAM
@@ -185,7 +186,7 @@ class TableCursor:
             return
         message = (
             f"The stream of {self.context.table_name} has no new images, so {fault}. Turn that "
-            "stream off, and then turn on one of NEW_AND_OLD_IMAGES with 'dynapoll init --stream'."
+            f"stream off, and then turn on one of NEW_AND_OLD_IMAGES with '{table.init_command}'."
         )
         yield End(StopReason.SOURCE_ERROR, SourceError(message, code=NO_NEW_IMAGES, permanent=True))
 
@@ -201,10 +202,10 @@ class TableCursor:
         self.context.position, self.context.table = position, table
         yield Page(())
 
-    def _no_stream(self) -> SourceError:
+    def _no_stream(self, table: TableInfo) -> SourceError:
         message = (
             f"The table {self.context.table_name} has no stream. Turn one on with "
-            "'dynapoll init --stream', or create_table(stream=True)."
+            f"'{table.init_command}', or create_table(stream=True)."
         )
         return SourceError(message, code=NO_STREAM, permanent=True)
 
@@ -241,9 +242,9 @@ class TableCursor:
         lanes = context.note_listing()
         if position.backfill is not None and ITEMS not in self.lanes:
             scanner = Scanner(context, position.backfill)
-            lanes.add(self._add_lane(SCAN, scanner.scan()))
-            lanes.add(self._add_lane(JOIN, scanner.join()))
-            lanes.add(self._add_lane(ITEMS, self._backfill(scanner)))
+            plans = scanner.plans() | {ITEMS: self._backfill(scanner)}
+            self._scan_lanes |= plans.keys()
+            lanes.update(self._add_lane(name, plan) for name, plan in plans.items())
         yield Rouse([*self._update_shards(known), *sorted(lanes), FINISH])
 
     def _move_to_next_stream(self) -> Plan[None]:
@@ -258,7 +259,8 @@ class TableCursor:
             message = f"The stream of {context.table_name} isn't ready to be read yet."
             yield Fail(SourceError(message, code=NO_STREAM))
             return
-        self.lanes = {name: lane for name, lane in self.lanes.items() if name in _NOT_SHARDS}
+        for name in self._shard_lanes():
+            del self.lanes[name]
         while any(shard.unfinished for shard in position.lineage.shards.values()):
             yield Wait(for_events=True)
         yield from context.report_gap(
@@ -266,7 +268,7 @@ class TableCursor:
             f"was {'replaced' if table.stream else 'turned off'}"
         )
         while (stream := table.stream) is None:
-            yield Fail(self._no_stream())
+            yield Fail(self._no_stream(table))
             table = yield DescribeTable()
         yield from self._check_images(table)
         yield from context.backfill_after_gap(table.date)
@@ -286,6 +288,9 @@ class TableCursor:
         self.lanes[name] = PlanLane(then_retire())
         return name
 
+    def _shard_lanes(self) -> set[str]:
+        return self.lanes.keys() - self._scan_lanes - {LISTING, FINISH}
+
     def _update_shards(self, known: set[str]) -> list[str]:
         """Gives a lane to each readable shard, cancels other shards' lanes, and returns new names.
 
@@ -301,7 +306,7 @@ class TableCursor:
                 if name in barrier.pending
                 or not (name in known and lineage.shards[name].is_growing)
             }
-        for name in self.lanes.keys() - _NOT_SHARDS:
+        for name in self._shard_lanes():
             if not lineage.is_readable(name):
                 del self.lanes[name]
         return self._add_shards(lineage.shards)
@@ -333,7 +338,7 @@ class TableCursor:
         yield Rouse(self._add_shards(lineage.children.get(name, ())))
 
     def _drop_scan(self) -> None:
-        for name in (SCAN, JOIN, ITEMS):
+        for name in self._scan_lanes:
             self.lanes.pop(name, None)
 
     def _backfill(self, scanner: Scanner) -> Plan[None]:

@@ -22,6 +22,7 @@ from dynapoll._util.times import format_time
 from dynapoll.errors import InputError, SourceError
 from dynapoll.events import DynamoDbEvent
 from dynapoll.events.since import WRONG_SINCE, When
+from dynapoll.run.stats import BackfillProgress
 from dynapoll.streams.lineage import RETENTION, Lineage
 from dynapoll.streams.requests import ItemKey, RecordRef, TableInfo
 
@@ -35,12 +36,28 @@ SAFE_RETENTION = RETENTION - 3600
 CLOCK_SLACK = 5
 
 
+# The most keys to remember of writes that precede a backfill. See ``Backfill.leave_out``.
+_MOST_OLD_KEYS = 10_000
+
+
+@attrs.define(eq=False)
+class Segment:
+    """How far one part of the table has been delivered."""
+
+    # Every item up to this key, in the order of the scan, is finished or was left out.
+    after: ItemKey | None = None
+    is_done: bool = False
+    # The keys in the current page that ``after`` hasn't passed yet, and where the next page starts.
+    page: deque[ItemKey] = attrs.Factory(deque)
+    more: ItemKey | None = None
+
+
 @attrs.define
 class Backfill:
     """How far a backfill has been delivered, and which items it must leave out."""
 
-    # Every item up to this key, in the order of the scan, is finished or was left out.
-    after: ItemKey | None = None
+    # It is empty until the scan begins. After that the number of segments can't change.
+    segments: list[Segment] = attrs.Factory(list)
     # The items whose writes have been read from the stream, which the scan leaves out.
     streamed: set[ItemKey] = attrs.Factory(set)
     # Those of ``streamed`` that were written within seconds of the start. Only these are saved, to
@@ -48,37 +65,74 @@ class Backfill:
     # before the start is both stored and in the stream, and would otherwise come twice. Saving
     # relies on this list only ever being appended to.
     early: list[ItemKey] = attrs.Factory(list)
-    # The keys in the current page that ``after`` hasn't passed yet.
-    page: deque[ItemKey] = attrs.Factory(deque)
-    # The keys beyond ``after`` whose events are finished, in this run or in an earlier one.
+    # The keys beyond their segments' ``after`` whose events are finished, in any run.
     finished: dict[ItemKey, None] = attrs.Factory(dict)
-    # How many items this run has delivered.
+    # How many items all its runs have scanned, and how many this run has delivered.
+    scanned: int = 0
     delivered: int = 0
+    held_back_by: str | None = None
+    # DynamoDB's count of the items, and a time with ``scanned`` at this run's start and last page.
+    _expected: int = 0
+    _first: tuple[float, int] = (0, 0)
+    _last_at: float = 0
 
-    def start_page(self, events: Sequence[DynamoDbEvent]) -> dict[ItemKey, DynamoDbEvent]:
-        """Makes this the current page, and returns the events to deliver, by their items' keys."""
+    def begin_run(self, now: float, expected: int) -> None:
+        self._expected, self._first, self._last_at = expected, (now, self.scanned), now
+        self.delivered = 0
+        for segment in self.segments:
+            segment.page = deque()
+
+    def start_page(
+        self, segment: Segment, events: Sequence[DynamoDbEvent], more: ItemKey | None, now: float
+    ) -> dict[ItemKey, DynamoDbEvent]:
+        """Makes this the segment's page, and returns the events to deliver, by their keys."""
         by_key = {(event.workflow_id, event.timestamp): event for event in events}
-        self.page = deque(k for k in by_key if k in self.finished or k not in self.streamed)
-        wanted = {key: by_key[key] for key in self.page if key not in self.finished}
-        self._pass_finished()
+        segment.page = deque(k for k in by_key if k in self.finished or k not in self.streamed)
+        wanted = {key: by_key[key] for key in segment.page if key not in self.finished}
+        segment.more, self._last_at = more, now
+        self.scanned += len(events) - len(segment.page)
+        self._pass_finished(segment)
         return wanted
 
-    def acknowledge(self, key: ItemKey) -> None:
-        self.finished[key] = None
-        self.delivered += 1
-        self._pass_finished()
+    def acknowledger(self, segment: Segment) -> Callable[[ItemKey], None]:
+        def acknowledge(key: ItemKey) -> None:
+            self.finished[key] = None
+            self.delivered += 1
+            self._pass_finished(segment)
 
-    def _pass_finished(self) -> None:
-        page, finished = self.page, self.finished
+        return acknowledge
+
+    def _pass_finished(self, segment: Segment) -> None:
+        page, finished = segment.page, self.finished
         while page and page[0] in finished:
-            self.after = page.popleft()
-            del finished[self.after]
+            segment.after = page.popleft()
+            del finished[segment.after]
+            self.scanned += 1
+        if not page:
+            segment.after, segment.is_done = segment.more or segment.after, segment.more is None
 
-    def leave_out(self, event: DynamoDbEvent, *, is_early: bool) -> None:
+    def leave_out(self, event: DynamoDbEvent, *, is_early: bool, is_old: bool) -> None:
+        """Has the scan omit an item. If its write is older than the scan, that only saves a repeat.
+
+        So there is a limit on those, or healing a gap would keep every key of the stream's backlog.
+        """
+        if is_old and len(self.streamed) >= _MOST_OLD_KEYS:
+            return
         if (key := (event.workflow_id, event.timestamp)) not in self.streamed:
             self.streamed.add(key)
             if is_early:
                 self.early.append(key)
+
+    def progress(self) -> BackfillProgress:
+        """Any thread may call this."""
+        (began_at, at_first), scanned, share, left = self._first, self.scanned, None, None
+        if scanned < self._expected:
+            share = scanned / self._expected
+            if scanned > at_first:
+                left = (
+                    (self._last_at - began_at) * (self._expected - scanned) / (scanned - at_first)
+                )
+        return BackfillProgress(self.delivered, share, left, self.held_back_by)
 
 
 @attrs.define
@@ -139,7 +193,9 @@ class TablePosition:
         marked = []
         for event, (_, time) in zip(events, refs, strict=True):
             if time >= (generation := self.generation) - SAFE_RETENTION:
-                backfill.leave_out(event, is_early=time <= (self.since or 0) + 2 * CLOCK_SLACK)
+                is_early = time <= (self.since or 0) + 2 * CLOCK_SLACK
+                is_old = time < generation - 2 * CLOCK_SLACK
+                backfill.leave_out(event, is_early=is_early, is_old=is_old)
             else:
                 # This record was about to expire when the backfill began. The record of the item's
                 # deletion could expire unread too, with no further gap reported. So this event

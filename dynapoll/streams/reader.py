@@ -19,7 +19,8 @@ from dynapoll.dynamodb.request import (
     stream_endpoint,
 )
 from dynapoll.dynamodb.resource import is_loopback
-from dynapoll.dynamodb.table import key_names
+from dynapoll.dynamodb.scan_pace import default_rate, units_of
+from dynapoll.dynamodb.table import init_command, key_names
 from dynapoll.dynamodb.target import events_table
 from dynapoll.errors import SourceError
 from dynapoll.streams import records, requests
@@ -49,8 +50,8 @@ class Reader:
         """Stops any read that is skipping through empty pages. Call it when the run has ended."""
         self._is_cancelled = True
 
-    def read(self, request: Request, limit: int | None) -> DatedReply:
-        """Returns the reply, or raises ``SourceError``. ``limit`` caps a scanned page's items."""
+    def read(self, request: Request) -> DatedReply:
+        """Returns the reply, or raises ``SourceError``."""
         try:
             match request:
                 case requests.GetRecords():
@@ -60,14 +61,15 @@ class Reader:
                 case requests.ListShards():
                     return self._list(request)
                 case requests.Scan():
-                    return self._scan(request, limit)
+                    return self._scan(request)
                 case requests.Decode():
                     return self._decode(request)
                 case requests.DescribeTable():
                     return self._describe()
         except SourceError as error:
             of_stream = not isinstance(request, requests.Scan | requests.DescribeTable)
-            if of_stream and error.code in _HANDLED_BY_CURSOR:
+            is_throttled = isinstance(request, requests.Scan) and error.code in failures.THROTTLED
+            if is_throttled or (of_stream and error.code in _HANDLED_BY_CURSOR):
                 return requests.ErrorReply(date_of(getattr(error.__cause__, "response", {})), error)
             raise
         except (LookupError, TypeError, ValueError, AttributeError) as cause:
@@ -104,6 +106,9 @@ class Reader:
             stream_added=added,
             delay=delay,
             called_at=date - (real_monotonic() - self.called_at),
+            scan_rate=self._config.scan_rate or default_rate(table),
+            item_count=table.get("ItemCount", 0),
+            init_command=init_command(self._table),
         )
 
     def _list(self, request: requests.ListShards) -> DatedReply:
@@ -192,8 +197,12 @@ class Reader:
         record_size = codec.memory_for(body) // max(len(page.records), 1)
         return requests.Records(date, events, refs, first, ref, following, len(body), record_size)
 
-    def _scan(self, request: requests.Scan, limit: int | None) -> requests.ScannedPage:
-        params: Wire = {"Limit": limit} if limit else {}
+    def _scan(self, request: requests.Scan) -> requests.ScannedPage:
+        params: Wire = {"ReturnConsumedCapacity": "TOTAL"}
+        if request.limit:
+            params["Limit"] = request.limit
+        if request.segments > 1:
+            params |= {"Segment": request.segment, "TotalSegments": request.segments}
         if request.after is not None:
             key = zip(request.keys, request.after, strict=True)
             params["ExclusiveStartKey"] = {name: codec.encode(part) for name, part in key if name}
@@ -202,11 +211,13 @@ class Reader:
             # A real page has its items under UNDECODED, still as JSON. Any other reply is malformed
             # or comes from botocore's Stubber in a test, and page_of raises if it is malformed.
             page_of(self._table, reply)
-        size, more = sum(map(len, reply.get(UNDECODED, ()))), None
+        size, more = sum(map(len, items := reply.get(UNDECODED, ()))), None
         if last := reply.get("LastEvaluatedKey"):
             partition, sort = (name and codec.decode(last[name]) for name in request.keys)
             more = partition, sort
-        return requests.ScannedPage(date_of(reply), reply, size, more)
+        return requests.ScannedPage(
+            date_of(reply), reply, len(items), units_of(reply, size), size, more
+        )
 
     def _decode(self, request: requests.Decode) -> DatedReply:
         page, config = request.page, self._config

@@ -75,10 +75,13 @@ class GetRecords:
 
 @attrs.frozen
 class Scan:
-    """Asks for the table's items that follow the key ``after``. The reply is a ``ScannedPage``."""
+    """Asks for a segment's items that follow the key ``after``. The reply is a ``ScannedPage``."""
 
     keys: KeyNames
     after: ItemKey | None
+    segment: int
+    segments: int
+    limit: int | None
 
 
 @attrs.frozen
@@ -93,6 +96,8 @@ class ScannedPage(DatedReply):
     """A page of a scan. Its items stay as JSON until ``Decode``, which takes far less memory."""
 
     undecoded: dict[str, Any]
+    count: int
+    units: float
     size: int  # In bytes
     more: ItemKey | None  # Where the next page starts, or None after the last
 
@@ -124,7 +129,7 @@ class ErrorReply(DatedReply):
     """An error that the cursor must decide about.
 
     ``ListShards``, ``OpenShard`` and ``GetRecords`` give one for the codes at the top of this
-    module, and ``Decode`` for a malformed item. ``Scan`` and ``DescribeTable`` never do.
+    module, ``Scan`` for a throttle, and ``Decode`` for a malformed item.
     """
 
     error: SourceError
@@ -147,6 +152,12 @@ class TableInfo(DatedReply):
     delay: float
     # The server's time at the call that started the run, however long this request took.
     called_at: float
+    # The setting, or its default for this table.
+    scan_rate: float
+    # DynamoDB's count, which is about six hours old.
+    item_count: int
+    # The command that would turn on its stream.
+    init_command: str
 
     def is_foreign(self, stream: str) -> bool:
         """Returns whether the ARN is of another table's stream. An unknown shape gives False."""

@@ -31,7 +31,7 @@ def rewound(saved: TablePosition, to: Start, table: TableInfo, parked: int) -> T
             f"it is of another stream, {quoted(saved.stream)}", "Check the region and account"
         )
     if table.stream is None:
-        raise _refusal("the table has no stream", "Turn one on with 'dynapoll init --stream'")
+        raise _refusal("the table has no stream", f"Turn one on with '{table.init_command}'")
     position = to.position(table) if to.backfill else _replay(saved, to, table, parked)
     position.generation, position.owes_on_backfilled = saved.generation, saved.owes_on_backfilled
     if to.backfill:

@@ -52,7 +52,7 @@ def rewound(
     """
     start, saved = rewind.destination(to), load(state)
     config = load_config(**settings, table_name=identity[TABLE])
-    table = Reader(config).read(DescribeTable(), None)
+    table = Reader(config).read(DescribeTable())
     assert isinstance(table, TableInfo)
     position = rewind.rewound(saved, start, table, parked)
     return dump(position), rewind.effect(saved, position, parked)

@@ -18,7 +18,7 @@ import msgspec
 from dynapoll.checkpoints.delta import Delta, diff
 from dynapoll.dynamodb import codec
 from dynapoll.streams.lineage import Lineage, Shard, State
-from dynapoll.streams.position import Backfill, TablePosition
+from dynapoll.streams.position import Backfill, Segment, TablePosition
 from dynapoll.streams.requests import ItemKey
 
 # The flags that store each state. A shard may also have "has_children", and "rumoured" if it is
@@ -49,9 +49,17 @@ class _StoredShard(msgspec.Struct):
     flags: frozenset[str]
 
 
-class _StoredBackfill(msgspec.Struct):
+class _StoredSegment(msgspec.Struct):
     after: list[Any] | None
+    done: bool
+
+
+class _StoredBackfill(msgspec.Struct):
     early: list[list[Any]]
+    # By their numbers. Before version 4 there was one, and the backfill itself had its ``after``.
+    segments: dict[str, _StoredSegment] | None = None
+    after: list[Any] | None = None
+    scanned: int = 0
 
 
 class _StoredAhead(msgspec.Struct):
@@ -76,13 +84,15 @@ class _StoredPosition(msgspec.Struct):
 
 
 def dump(position: TablePosition) -> dict[str, Any]:
+    backfill = position.backfill
     return {
         "stream": position.stream,
         "since": position.since,
         "listed_at": position.lineage.listed_at,
         "handled_through": position.handled_through,
         "shards": {name: _dump_shard(shard) for name, shard in position.lineage.shards.items()},
-        "backfill": position.backfill and _dump_backfill(position.backfill),
+        "backfill": backfill
+        and _dump_scan(backfill) | {"early": list(map(_dump_key, backfill.early))},
         "generation": position.generation,
         OWES: position.owes_on_backfilled,
         _AHEAD: _dump_ahead(position, position.lineage.shards),
@@ -103,7 +113,8 @@ def changes(saved: dict[str, Any], position: TablePosition) -> Delta | None:
     old = {
         "listed_at": saved["listed_at"],
         "shards": {name: saved["shards"][name] for name in names if name in saved["shards"]},
-        "backfill": saved["backfill"] and {"after": saved["backfill"]["after"]},
+        "backfill": saved["backfill"]
+        and {k: v for k, v in saved["backfill"].items() if k != "early"},
     }
     if "handled_through" in saved:
         old["handled_through"] = saved["handled_through"]
@@ -113,7 +124,7 @@ def changes(saved: dict[str, Any], position: TablePosition) -> Delta | None:
         "listed_at": lineage.listed_at,
         "handled_through": position.handled_through,
         "shards": {n: _dump_shard(lineage.shards[n]) for n in names if n in lineage.shards},
-        "backfill": backfill and {"after": backfill.after and _dump_key(backfill.after)},
+        "backfill": backfill and _dump_scan(backfill),
         _AHEAD: _dump_ahead(position, names & lineage.shards.keys()),
     }
     delta = diff(old, new)
@@ -147,9 +158,12 @@ def _dump_ahead(position: TablePosition, names: Iterable[str]) -> dict[str, Any]
     return ahead
 
 
-def _dump_backfill(backfill: Backfill) -> dict[str, Any]:
-    after = backfill.after and _dump_key(backfill.after)
-    return {"after": after, "early": list(map(_dump_key, backfill.early))}
+def _dump_scan(backfill: Backfill) -> dict[str, Any]:
+    segments = {
+        str(number): {"after": segment.after and _dump_key(segment.after), "done": segment.is_done}
+        for number, segment in enumerate(backfill.segments)
+    }
+    return {"segments": segments, "scanned": backfill.scanned}
 
 
 def load(state: dict[str, Any]) -> TablePosition:
@@ -166,9 +180,11 @@ def load(state: dict[str, Any]) -> TablePosition:
     )
     if (backfill := stored.backfill) is not None:
         early = list(map(_load_key, backfill.early))
-        after = None if backfill.after is None else _load_key(backfill.after)
+        if (by_number := backfill.segments) is None:
+            by_number = {"0": _StoredSegment(backfill.after, False)}
+        segments = [_load_segment(by_number[str(n)]) for n in range(len(by_number))]
         finished = {_load_key(json.loads(key)): None for key in stored.ahead.get(_SCAN, ())}
-        position.backfill = Backfill(after, set(early), early, finished=finished)
+        position.backfill = Backfill(segments, set(early), early, finished, backfill.scanned)
     # A quiet shard's own time is saved only hourly, but every shard was read at least this far.
     for shard in shards.values():
         shard.quiet_through = stored.handled_through or 0
@@ -177,6 +193,10 @@ def load(state: dict[str, Any]) -> TablePosition:
         shards[name].finished_to = int(ahead.finished_to)
         shards[name].to_redeliver = dict.fromkeys(ahead.unfinished, True)
     return position
+
+
+def _load_segment(stored: _StoredSegment) -> Segment:
+    return Segment(None if stored.after is None else _load_key(stored.after), stored.done)
 
 
 def _load_shard(stored: _StoredShard) -> Shard:

@@ -10,6 +10,8 @@ from functools import partial
 from operator import attrgetter
 from typing import Any, Self
 
+import attrs
+
 from dynapoll._util.monotonic import real_monotonic
 from dynapoll._util.text import quoted
 from dynapoll._util.times import now_micros
@@ -18,12 +20,21 @@ from dynapoll.errors import ConfigError
 from dynapoll.events import DynamoDbEvent
 from dynapoll.run.plans import PlanReads
 from dynapoll.run.source import DECISIONS, Backfilled, Read, Source, SourceStep, StopReason
+from dynapoll.run.stats import BackfillProgress
 from dynapoll.streams import snapshot
 from dynapoll.streams.context import Context
 from dynapoll.streams.cursor import TableCursor
 from dynapoll.streams.position import Start, TablePosition
 from dynapoll.streams.reader import Reader
-from dynapoll.streams.requests import DatedReply, Decode, GetRecords, Pause, Request, TableInfo
+from dynapoll.streams.requests import (
+    DatedReply,
+    Decode,
+    GetRecords,
+    Pause,
+    Request,
+    Scan,
+    TableInfo,
+)
 
 logger = logging.getLogger("dynapoll")
 
@@ -84,9 +95,13 @@ class TableSource(Source[DynamoDbEvent]):
         return max(real_monotonic() + self._server_offset - position.progress(), 0)
 
     @property
-    def backfilled(self) -> int | None:
+    def backfill(self) -> BackfillProgress | None:
         backfill = (position := self._cursor.position) and position.backfill
-        return backfill.delivered if backfill else None
+        return backfill.progress() if backfill else None
+
+    @property
+    def scan_units(self) -> float:
+        return self._cursor.context.scan_units
 
     @property
     def owed_call(self) -> Backfilled | None:
@@ -108,12 +123,13 @@ class TableSource(Source[DynamoDbEvent]):
         if isinstance(step, Pause):
             return Read(lambda: None, plan.answer, is_poll=False, delay=step.seconds, is_local=True)
         if isinstance(step, Decode):
-            decode = partial(self._reader.read, step, None)
+            decode = partial(self._reader.read, step)
             return Read(decode, plan.answer, is_poll=False, is_local=True)
-        request, is_poll = partial(self._read, step, plan.limit), isinstance(step, GetRecords)
-        return self._reads.read(
+        request, is_poll = partial(self._read, step), isinstance(step, GetRecords)
+        read = self._reads.read(
             plan, request, self._take_answer, is_poll=is_poll, cancel=self._reader.cancel
         )
+        return attrs.evolve(read, is_counted=False) if isinstance(step, Scan) else read
 
     def _take_answer(self, answer: tuple[DatedReply, float]) -> DatedReply:
         reply, self._server_offset = answer
@@ -172,9 +188,9 @@ class TableSource(Source[DynamoDbEvent]):
     def _note_delivery(self, written_at: float) -> None:
         self._last = written_at, real_monotonic() + self._server_offset
 
-    def _read(self, request: Request, limit: int | None) -> tuple[DatedReply, float]:
+    def _read(self, request: Request) -> tuple[DatedReply, float]:
         """Makes a request on a reader thread. Returns the reply and the server clock's offset."""
-        reply = self._reader.read(request, limit)
+        reply = self._reader.read(request)
         return reply, reply.date - real_monotonic()
 
     def _learn_of_table(self, table: TableInfo) -> None:

@@ -16,6 +16,7 @@ from dynapoll.config import Config, scopes
 from dynapoll.config.loader import resolve
 from dynapoll.dynamodb import codec, failures
 from dynapoll.dynamodb.codec import Wire
+from dynapoll.dynamodb.paced import PacedReads
 from dynapoll.dynamodb.query import Item, page_of
 from dynapoll.dynamodb.retry import call_with_retries
 from dynapoll.errors import InputError
@@ -72,7 +73,7 @@ def list_workflows(
     """
     if state is not None and state not in STATES:
         raise InputError(f"state must be one of {', '.join(STATES)}, not {quoted(state)}.")
-    scopes.refuse_others("list_workflows()", settings, *scopes.LAYOUT)
+    scopes.refuse_others("list_workflows()", settings, *scopes.LAYOUT, scopes.SCANS)
     found = WorkflowScan(resolve(config, settings))
     return (workflow for _, workflow in found if state in {None, workflow.state})
 
@@ -98,14 +99,14 @@ class WorkflowScan:
         self, config: Config, searched: Callable[[Key], Searched | None] = lambda workflow_id: None
     ) -> None:
         self._schema = Schema.assumed(config, "")
-        self._searched = searched
+        self._searched, self._send = searched, PacedReads(config.scan_rate).call
         # The parameters that say where the next Scan starts, or None at the end of the table.
         self._start: Wire | None = {}
 
     def __iter__(self) -> Iterator[tuple[Schema, WorkflowInfo]]:
         while self._start is not None:
             table, workflow = self._schema.table, None
-            reply = call_with_retries(table, "scan", Limit=1, ConsistentRead=True, **self._start)
+            reply = self._send(table, "scan", Limit=1, ConsistentRead=True, **self._start)
             items, last = page_of(table, reply)
             after = last and codec.decode_item(last)
             if items:
@@ -128,11 +129,15 @@ class WorkflowScan:
                 raise failures.wrong_keys(schema.table, f"it has no key {quoted(name)}")
         workflow_id = item[config.partition_key]
         first = item[config.sort_key] if config.sort_key_prefix is None else None
-        return look_up(schema, workflow_id, first, self._searched(workflow_id))
+        return look_up(schema, workflow_id, first, self._searched(workflow_id), self._send)
 
 
 def look_up(
-    schema: Schema, workflow_id: Key, first: Key | None = None, searched: Searched | None = None
+    schema: Schema,
+    workflow_id: Key,
+    first: Key | None = None,
+    searched: Searched | None = None,
+    send: Callable[..., Wire] = call_with_retries,
 ) -> WorkflowInfo | None:
     """Reads the summary of one workflow, or returns ``None`` if it has no events.
 
@@ -140,7 +145,7 @@ def look_up(
     ``searched``, the search for a terminal event stops where that earlier one began.
     """
     schema = attrs.evolve(schema, partition_type=type_of(workflow_id))
-    ask = partial(read, schema, workflow_id, send=call_with_retries)
+    ask = partial(read, schema, workflow_id, send=send)
     last = ending = lowest = more = None
     count, state = 0, UNKNOWN
     while depth := next((depth for depth in _SEARCH_DEPTHS if depth > count), None):

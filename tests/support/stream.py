@@ -6,6 +6,7 @@ test sets one of the attributes that ``Simulator.__init__`` lists, or calls one 
 
 import bisect
 import collections
+import itertools
 import json
 import math
 import time
@@ -198,7 +199,12 @@ class Simulator:
         after = request.get("ExclusiveStartKey")
         start = bisect.bisect_right(self._places, self._place(after)) if after else 0
         limit = min(request.get("Limit", math.inf), self.scan_size)
-        places = self._places[start : start + limit]
+        segment, segments = request.get("Segment", 0), request.get("TotalSegments", 1)
+        if after and self._segment_of(after, segments) != segment:
+            raise Refusal("ValidationException")
+        following = itertools.islice(self._places, start, None)
+        ours = (p for p in following if self._segment_of(json.loads(p[1]), segments) == segment)
+        places = list(itertools.islice(ours, limit))
         stale = {} if request.get("ConsistentRead") else dict([self._last_write])
         items = _one_page(stale.get(place, self._items[place]) or "" for place in places)
         reply = {"Count": len(items), "ScannedCount": len(items)}
@@ -206,6 +212,9 @@ class Simulator:
         if len(items) == limit or len(items) < len(places):
             reply["LastEvaluatedKey"] = json.loads(places[len(items) - 1][1])
         return _with_list(reply, "Items", filter(None, items))
+
+    def _segment_of(self, key, segments):
+        return zlib.crc32(json.dumps(key[next(iter(self.keys))]).encode()) % segments
 
     def _get_item(self, request):
         self._check_table(request)
