@@ -13,6 +13,7 @@ These things are always true:
 
 import itertools
 import pickle
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from math import inf
@@ -52,7 +53,7 @@ class Ledger:
         # usual case and much quicker.
         self._is_tracking = False
         # The takers that have failed, or have been offered the parked events.
-        self._acquainted: set[Taker | None] = set()
+        self._acquainted: weakref.WeakSet[Taker] = weakref.WeakSet()
         self.reads_ahead = False
         # How many batches the sinks have.
         self.running = 0

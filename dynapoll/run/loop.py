@@ -85,7 +85,7 @@ class Run(Generic[E]):
         self._outcomes: deque[tuple[Batch, Outcome]] = deque()
         self._errors_reported = 0
         self._progress_due, self._must_retry_parked = -inf, False
-        # Whether someone has subscribed since the ledger last heard who listens.
+        # Whether someone has subscribed or left since the ledger last heard who listens.
         self.has_new_listeners = False
 
     def attach(self, sink: Sink) -> None:

@@ -102,6 +102,7 @@ class Queue:
             batch.entries, *batch.rest = batch.rest
             self.put_back(batch)
             return
+        batch.entries = []
         for line in batch.lines:
             if line:
                 self._ready.append(line)
@@ -109,6 +110,10 @@ class Queue:
                 del self._lines[line.key]
 
     def clear(self) -> None:
+        for batch in (*self._again, *(batch for _, _, batch in self._waiting)):
+            batch.entries, batch.rest = [], ()
+        for line in self._lines.values():
+            line.clear()
         for collection in (self.left, self._lines, self._ready, self._again, self._waiting):
             collection.clear()
 

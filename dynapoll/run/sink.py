@@ -55,8 +55,12 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     is_counted: bool = False
 
 
-class Batch(msgspec.Struct, eq=False, gc=False):
-    """The events of one call, through all its tries. They are all parked ones, or all new."""
+class Batch(msgspec.Struct, eq=False):
+    """The events of one call, through all its tries. They are all parked ones, or all new.
+
+    A traceback can keep a batch, and the collector can't free a cycle that goes through an
+    ``Entry``. So a batch is emptied when it is done with.
+    """
 
     entries: list[Entry]
     # The ledger's ``Queue`` that it came from, and the lines there that it holds.

@@ -18,8 +18,9 @@ from dynapoll.run.takers import Taken, names_in
 
 PARKED, TAKEN = "parked", "taken"
 SAVED = "the checkpoint"
-# Partly taken events that haven't been read again after this many seconds never will be.
-_RECALL_FOR = 600
+# Partly taken events that haven't been read again after this many seconds never will be. It is as
+# long as a stream keeps them, because a handler that fails or is slow can hold up reading.
+_RECALL_FOR = 86_400
 
 
 class RunState:

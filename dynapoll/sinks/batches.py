@@ -42,7 +42,7 @@ class Batches(Sink):
         if self._signal.is_muted:
             return self._failures.muted(batch)
         if subscriber not in self._signal.for_batches:
-            if not self._signal.receivers or self._run.has_new_listeners:
+            if not self._run.sink.has_listeners() or self._run.has_new_listeners:
                 return Call.NOT_MADE
             return self._failures.gone(batch) if batch.failures else Call.UNWANTED
         events = [entry.event for entry in batch.entries]

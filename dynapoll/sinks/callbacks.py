@@ -50,15 +50,16 @@ class Callbacks(Sink):
             return self._failures.muted(batch)
         # This does what signal.receivers_for does, but with the keys cached, and without the
         # wrapper that gives a subscriber's callback the form of a receiver.
-        version, keys = self._cached
+        (version, keys), present = self._cached, signal.version
         if signal.by_topic and (partition_of := self._run.source.partition_of):
             keys = signal.keys_for(sender, partition_of(event))
-        elif version is not (present := signal.version):
+        elif version is not present:
             self._cached = _, keys = present, signal.keys_for(sender)
         if batch.gate is not None:
             keys = self._screen(batch, keys)
         outcome: Outcome | None = None
         raised: dict[Taker, BaseException] = {}
+        returned: list[Taker] = []
         self._calls.running[me := get_ident()] = event, real_monotonic()
         for key in keys:
             try:
@@ -74,6 +75,7 @@ class Callbacks(Sink):
                 if result is not None:
                     check_result(result)
                 outcome = HANDLED
+                returned.append(taker)
             except BaseException as cause:  # Even sys.exit() mustn't end the thread.
                 if is_an_interruption(cause):
                     self._calls.end(me)
@@ -82,11 +84,11 @@ class Callbacks(Sink):
                 raised[taker] = cause
         self._calls.end(me)
         if raised or batch.gate is not None:
-            batch.marks = self._marks(keys, raised, event)
+            batch.marks = self._marks(keys, returned, raised, event)
         if raised:
             batch.failers = list(raised)
             return self._failures.raised(batch, raised)
-        return outcome or self._uncalled(batch)
+        return outcome or self._uncalled(batch, present)
 
     def backfilled(self, generation: int) -> Outcome:
         outcome, sender = Call.NOT_MADE, self._audience.sender
@@ -117,21 +119,23 @@ class Callbacks(Sink):
         batch.held = held
         return admitted
 
-    def _marks(self, keys: list[Any], failers: Iterable[Taker], event: Any) -> list[Taker | str]:
-        marks: list[Taker | str] = []
+    def _marks(
+        self, keys: list[Any], returned: list[Taker], failers: Iterable[Taker], event: Any
+    ) -> list[Taker | str]:
+        # A call counts even if its subscription was disposed of while it ran.
+        marks = [mark for taker in returned for mark in taker.marks()]
         for taker in map(self._signal.takers.get, keys):
-            if taker is not None and taker not in failers:
-                marks += taker.marks() if _wants(taker, event) else [taker]
+            if taker is not None and taker not in failers and not _wants(taker, event):
+                marks.append(taker)
         return marks
 
-    def _uncalled(self, batch: Batch) -> Outcome:
+    def _uncalled(self, batch: Batch, version: object) -> Outcome:
         if batch.failers and self.has_listeners():
             return self._failures.gone(batch)
-        if self._signal.by_topic:
-            return Call.UNWANTED
+        has_others = self._signal.by_topic or (batch.gate is not None and self.has_listeners())
         # A newcomer may have connected since the keys were read. It must get the event.
-        has_others = batch.gate is not None and self.has_listeners()
-        return Call.UNWANTED if has_others and not self._run.has_new_listeners else Call.NOT_MADE
+        has_newcomer = self._run.has_new_listeners or self._signal.version is not version
+        return Call.UNWANTED if has_others and not has_newcomer else Call.NOT_MADE
 
 
 def _wants(taker: Taker, event: Any) -> bool:

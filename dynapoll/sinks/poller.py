@@ -378,6 +378,8 @@ class Poller(Generic[E]):
     def _stop_if_no_subscribers(self) -> None:
         if not self.on_event.has_receivers_for(self):
             self._stop_for_want_of_subscribers()
+        else:  # The one that left may have been holding events up.
+            self._wake()
 
     def _stop_for_want_of_subscribers(self) -> None:
         if (run := self._run) and not run.ending:
