@@ -11,7 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from dynapoll import Config, StopReason
 from dynapoll.events import make_event
-from dynapoll.run.source import CaughtUp, End, Page, Wait
+from dynapoll.run.source import CaughtUp, Drain, End, Page, Wait
 from dynapoll.workflows import snapshot
 from dynapoll.workflows.cursor import LOOK_BACK, POLL, Cursor
 from dynapoll.workflows.queries import Query, QueryReply
@@ -26,8 +26,9 @@ FATES = st.sampled_from(["answered"] * 6 + ["failed", "throttled"])
 
 
 class Simulation:
-    def __init__(self, page_size=100, **settings):
-        self.config = Config(**settings)
+    def __init__(self, page_size=100, read_ahead=0, **settings):
+        # How many events may be unfinished while reading goes on, as they are for a batch.
+        self.config, self.read_ahead = Config(**settings), read_ahead
         self.start()
         self.page_size = page_size
         self.items, self.delivered, self.page, self.queries = {}, [], [], []
@@ -43,18 +44,20 @@ class Simulation:
     def start(self, position=None):
         self.cursor = Cursor(self.config, position)
         self.due, self.waiting, self.replies, self.turn = dict.fromkeys(LANES, 0), set(), {}, None
+        self.is_draining, self.end = False, None
 
     def finish(self):
         self.cursor.finish(StopReason.FINISHED, self.now)
-        self.due = dict.fromkeys(LANES, 0)
+        self.due, self.end = dict.fromkeys(LANES, 0), None
 
     def step(self, fate="answered", rather=LOOK_BACK):
         """Deliver one event, or carry out one step of a lane that is due, or let time pass."""
-        if self.page:
-            event, receipt = self.page.pop(0)
-            self.delivered.append(event)
-            self.delivered_at[event.timestamp] = self.now
-            self.done(receipt)
+        is_hurried = self.is_draining or self.end or min(self.due.values()) == math.inf
+        if len(self.page) > (0 if is_hurried else self.read_ahead):
+            self.deliver()
+            return
+        self.is_draining, self.reason = False, self.end
+        if self.reason:
             return
         if not (due := [lane for lane in LANES if self.due[lane] <= self.now]):
             self.now = min(self.due.values())
@@ -74,15 +77,25 @@ class Simulation:
                 self.cursor.lanes[lane].failed(throttled=fate == "throttled")
                 self.due |= dict.fromkeys(self.waiting, 0)
             case Page(events, done, receipts):
-                self.page = list(zip(events, receipts or events, strict=True))
-                self.done, self.turn = done, lane
+                self.page += [
+                    (*pair, done) for pair in zip(events, receipts or events, strict=True)
+                ]
+                self.turn = lane
+            case Drain():
+                self.turn, self.is_draining = lane, True
             case CaughtUp():
                 self.due[lane] = self.now + self.config.interval
             case Wait(until):
                 self.due[lane] = math.inf if until is None else until
                 self.waiting.add(lane)
             case End(reason):
-                self.reason = reason
+                self.end, self.reason = reason, None if self.page else reason
+
+    def deliver(self):
+        event, receipt, done = self.page.pop(0)
+        self.delivered.append(event)
+        self.delivered_at[event.timestamp] = self.now
+        done(receipt)
 
     def answer(self, query):
         self.queries.append(query)
@@ -123,6 +136,7 @@ class Promises(RuleBasedStateMachine):
 
     @initialize(
         page_size=st.integers(1, 5),
+        read_ahead=st.sampled_from([0, 3, 100]),
         remembered=st.sampled_from([1, 4, 1000]),
         recheck_after=st.sampled_from([(), (2,), (2, 60)]),
         sweep_every=st.sampled_from([None, 5]),
@@ -179,6 +193,11 @@ class Promises(RuleBasedStateMachine):
                 self.sim.step(fate, lane)
         self.check_ending()
 
+    @precondition(lambda self: self.sim.page)
+    @rule()
+    def acknowledge(self):
+        self.sim.deliver()
+
     @rule(seconds=st.sampled_from([1, 60]))
     def stall(self, seconds):
         self.sim.now += seconds
@@ -186,7 +205,7 @@ class Promises(RuleBasedStateMachine):
     @precondition(lambda self: self.sim.reason is None)
     @rule()
     def finish(self):
-        in_hand = [event for event, _ in self.sim.page]
+        in_hand = [event for event, *_ in self.sim.page]
         if not any(event.is_terminal for event in in_hand + self.sim.delivered):
             self.owed_at_finish = set(self.owed)
         self.sim.finish()
@@ -208,7 +227,7 @@ class Promises(RuleBasedStateMachine):
         self.sim.run(12)
         self.check_ending()
         if self.sim.reason is None:
-            assert self.owed <= set(self.sim.keys)
+            assert self.owed <= {*self.sim.keys, *(event.timestamp for event, *_ in self.sim.page)}
 
     def check_ending(self):
         sim = self.sim
@@ -299,6 +318,30 @@ def test_rechecks_go_on_after_a_restart():
     sim.write(50)
     sim.run(2)
     assert sim.keys == [100, 50]
+
+
+def test_a_stop_with_events_that_have_outwaited_their_rechecks():
+    sim = Simulation(read_ahead=100)
+    for key in 10, 20, 30:
+        sim.write(key)
+        sim.run(100 if key < 30 else 1)
+    sim.deliver()
+    sim.restart()
+    sim.run(100)
+    sim.finish()
+    sim.run(1)
+    assert sim.keys == [10, 20, 30]
+
+
+def test_neither_a_terminal_event_nor_the_floor_passes_an_unfinished_event():
+    for kind, remembered in ("workflow_complete", 1000), ("note", 1):
+        for steps in range(20):
+            sim = Simulation(read_ahead=100, remembered=remembered)
+            sim.write(10, 20), sim.write(30, kind=kind)
+            for _ in range(steps):
+                sim.step()
+            sim.restart(), sim.run(1), sim.finish(), sim.run(1)
+            assert (sim.keys, any(event.late for event in sim.delivered)) == ([10, 20, 30], False)
 
 
 def test_sweeps_run_while_a_backlog_never_ends():
