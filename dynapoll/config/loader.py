@@ -86,6 +86,11 @@ def load_connection(**settings: Any) -> Connection:
     return Connection.of(_load(attrs.fields_dict(Connection), settings))
 
 
+def load_tables_connection(**settings: Any) -> Connection:
+    """Does as ``load_connection``, but takes the region from the table's ARN, if it is one."""
+    return Connection.of(_load({*attrs.fields_dict(Connection), "table_name"}, settings))
+
+
 def _load(wanted: Container[str], arguments: Mapping[str, Any]) -> Config:
     merged: dict[str, Any] = {}
     for origin, layer in _written_layers(wanted):
