@@ -10,6 +10,7 @@ import contextlib
 import json
 import os
 import stat
+import struct
 import sys
 import weakref
 from pathlib import Path
@@ -135,6 +136,7 @@ class FileLock:
                     raise BlockingIOError from error
             else:
                 fcntl.flock(self._file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                self._advertise(fcntl.F_WRLCK)
         except BaseException:
             self._file.close()
             raise
@@ -149,8 +151,32 @@ class FileLock:
         # Unlock first. A child that is between fork and exec has a copy of the descriptor, which
         # would keep the lock held if the file were only closed.
         if self.held and sys.platform != "win32":
+            self._advertise(fcntl.F_UNLCK)
             fcntl.flock(self._file, fcntl.LOCK_UN)
         self._file.close()
+
+    def _advertise(self, kind: int) -> None:
+        """Sets or clears a record lock, since on Linux ``is_locked`` can't see a ``flock``."""
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):  # The flock alone keeps other holders out.
+                # A ``struct flock`` that is zero after its first member covers the whole file.
+                fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, struct.pack("h62x", kind))
+
+
+def is_locked(path: Path) -> bool:
+    """Returns whether a ``FileLock`` on ``path`` is held, or False if its file can't be opened.
+
+    This takes no lock, so it never keeps anyone else from taking one.
+    """
+    with contextlib.suppress(OSError), open(f"{path}.lock", "rb", buffering=0) as file:
+        try:
+            if sys.platform == "win32":
+                file.read(1)  # Windows refuses to read a locked byte.
+            else:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+        except (BlockingIOError, PermissionError):
+            return True
+    return False
 
 
 # The locks that this process has made, so that a forked child can close its copies.

@@ -18,6 +18,7 @@ from dynapoll.cli.places import Place, place_of
 from dynapoll.cli.saved import Saved, required_at
 from dynapoll.commands import flags
 from dynapoll.errors import CheckpointError, InputError
+from dynapoll.run.state import TAKEN
 from dynapoll.streams import saved as table
 from dynapoll.terminal.console import Console
 
@@ -49,7 +50,8 @@ def drop(target: str, ids: tuple[str, ...], yes: bool, **options: Any) -> None:
             "item. To have that call, rewind the checkpoint to a new backfill.",
             err=True,
         )
-    _confirm_and_write(place, saved, saved.text_with(cancelled or saved.state, kept), yes)
+    text = saved.text_with(cancelled or saved.state, kept, saved.taken)
+    _confirm_and_write(place, saved, text, yes)
     click.echo(f"Dropped {count}, which leaves {len(kept):,}.", err=True)
 
 
@@ -66,15 +68,24 @@ def rewind(target: str, to: str, yes: bool, **options: Any) -> None:
     """Move a table's position back, so that writes are delivered again."""
     settings = flags.settings_from(options)
     saved = _read_unless_held(place := place_of(target, settings))
-    if saved.handled_through is None:
+    if not saved.is_of_a_table:
         raise CheckpointError(
             f"The checkpoint {place.name} is of {saved.kind}, and only a whole table's can be "
             "rewound. To start over, use 'dynapoll checkpoint delete'."
         )
-    parked = saved.lot.stored
+    if not saved.state:
+        raise CheckpointError(
+            f"The checkpoint {place.name} has no position yet, so it can't be rewound. "
+            "To start over, use 'dynapoll checkpoint delete'."
+        )
+    # A rewind is for every subscription, so who has taken what is forgotten.
+    parked = {
+        number: {name: value for name, value in record.items() if name != TAKEN}
+        for number, record in saved.lot.stored.items()
+    }
     state, effect = table.rewound(saved.identity, saved.state, to, len(parked), settings)
     click.echo(f"This rewinds {place.name}.\n{effect}", err=True)
-    _confirm_and_write(place, saved, saved.text_with(state, parked), yes)
+    _confirm_and_write(place, saved, saved.text_with(state, parked, taken={}), yes)
     click.echo(f"Rewound the checkpoint {place.name}. Start its consumer again.", err=True)
 
 

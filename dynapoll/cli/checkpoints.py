@@ -1,8 +1,8 @@
 """The command group ``dynapoll checkpoint``, and its two commands that only read.
 
-``show`` and ``parked`` take no lease and keep no lock, so
-they work while a consumer is using it. The commands that change a checkpoint are in
-``checkpoint_edits.py``. The docstrings of the commands are their ``--help``.
+``show`` and ``parked`` take no lease and no lock, so they never get in a consumer's way. The
+commands that change a checkpoint are in ``checkpoint_edits.py``. The docstrings of the commands are
+their ``--help``.
 """
 
 import sys
@@ -55,7 +55,7 @@ def show(target: str, json: bool, max_behind: str | None, **options: Any) -> int
     place = place_of(target, flags.settings_from(options))
     saved, claim = saved_at(place), place.look()
     through = saved.handled_through if saved else None
-    if limit is not None and saved and through is None:
+    if limit is not None and saved and not saved.is_of_a_table:
         raise InputError(
             f"--max-behind is for a whole table, and the checkpoint {place.name} is of "
             f"{saved.kind}, which doesn't record how far behind it is."
@@ -106,6 +106,8 @@ def _facts(saved: Saved | None, claim: Claim, behind: float | None) -> list[tupl
         facts.append(("behind", duration(behind)))
     if count := len(saved.lot.stored):
         facts.append(("parked events", f"{count:,}"))
+    if saved.taken:
+        facts.append(("partly taken by", ", ".join(sorted(saved.taken))))
     return [*facts, holder]
 
 

@@ -7,11 +7,12 @@ from dynapoll._util.times import format_time, to_micros
 from dynapoll.commands.tail import envelope_of
 from dynapoll.events import to_json
 from dynapoll.run.parking import ParkingLot
+from dynapoll.run.state import TAKEN
 from dynapoll.terminal.console import Cell
 
 
 def parked_lines(lot: ParkingLot, numbers: Sequence[str]) -> Iterator[list[Cell]]:
-    """Yields a heading, and two lines for each event: which one it is, and why it is parked.
+    """Yields a heading, and for each event which it is, why it is parked, and who has taken it.
 
     ``numbers`` are the events to show, and must not be empty.
     """
@@ -23,6 +24,8 @@ def parked_lines(lot: ParkingLot, numbers: Sequence[str]) -> Iterator[list[Cell]
         item = printable(event.key, 300)
         if event.event_type is not None:
             item += f"  {printable(event.event_type, 100)}"
+        if event.generation:
+            item += f"  (generation {event.generation})"
         yield [
             (f"{printable(number):{width}}", None),
             (f"{written:22}", "dim"),
@@ -31,12 +34,19 @@ def parked_lines(lot: ParkingLot, numbers: Sequence[str]) -> Iterator[list[Cell]
         if (error := lot.error(number)) is not None:
             why: Cell = (printable(error), "red")
         elif (oldest := lot.before(event)[0].number) != number:
-            why = (f"Not tried: it waits behind {oldest}, which is of the same item.", "dim")
+            why = (f"It hasn't failed: it waits behind {oldest}, which is of the same item.", "dim")
         else:
-            why = ("Not tried yet.", "dim")
+            why = ("It hasn't failed: it waits for the next try.", "dim")
         yield [(" " * width, None), why]
+        if names := _takers(lot, number):
+            yield [(" " * width, None), (f"Already taken by {printable(', '.join(names))}.", "dim")]
 
 
 def parked_json(lot: ParkingLot, number: str) -> str:
-    """Returns one parked event as a line of JSON. Its ``error`` is null if it was never tried."""
-    return to_json({"id": int(number), "error": lot.error(number)} | envelope_of(lot.event(number)))
+    """Returns one parked event as a line of JSON. Its ``error`` is null if it only waits."""
+    about = {"id": int(number), "error": lot.error(number), "taken_by": _takers(lot, number)}
+    return to_json(about | envelope_of(lot.event(number)))
+
+
+def _takers(lot: ParkingLot, number: str) -> list[str]:
+    return list(lot.stored[number].get(TAKEN, []))

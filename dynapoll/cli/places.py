@@ -18,7 +18,7 @@ from dynapoll.checkpoints.store import Store
 from dynapoll.checkpoints.stores.dynamodb import DynamoDbCheckpointStore
 from dynapoll.checkpoints.stores.file import FileStore
 from dynapoll.checkpoints.targets import dynamodb_place
-from dynapoll.config.loader import load_connection
+from dynapoll.config.loader import load_connection, load_tables_connection
 from dynapoll.errors import CheckpointError, ConfigError, SourceError
 
 # A command doesn't renew its lease, so this must be long enough to rewrite a large checkpoint.
@@ -106,7 +106,10 @@ def place_of(target: str, settings: Mapping[str, Any]) -> Place:
         _set_up_django()
         return Place(DatabaseCheckpoint(target.removeprefix("db:"))._store())
     if table_and_name := dynamodb_place(target):
-        connection = load_connection(**settings)
+        # A consumer keeps its checkpoint in its table's region. A feed's has no table, so --region
+        # must still be able to say otherwise.
+        load = load_connection if settings.get("region") else load_tables_connection
+        connection = load(**settings)
         return Place(DynamoDbCheckpointStore(connection, *table_and_name, may_create=False))
     return Place(FileStore(target))
 

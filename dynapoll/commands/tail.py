@@ -148,6 +148,7 @@ def envelope_of(event: DynamoDbEvent) -> dict[str, object]:
         "action": event.action,
         "written_at": event.written_at and event.written_at.isoformat(),
         "record_id": event.record_id,
+        "generation": event.generation,
         "data": event.data,
         "previous": event.previous,
     }

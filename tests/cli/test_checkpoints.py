@@ -1,5 +1,7 @@
+import fcntl
 from pathlib import Path
 
+import boto3
 import pytest
 from click.testing import CliRunner
 
@@ -32,6 +34,34 @@ def test_show_and_delete_while_held_and_afterwards(moto_table, make_service, tar
         status, said = checkpoint(command, target)
         assert (status, "There is no checkpoint" in said) == (2, True)
     assert len(list(dynapoll.follow("wf", 20, until=lambda: True, checkpoint=target))) == 2
+
+
+def test_show_takes_no_lock_and_sees_a_holder_until_it_is_killed(moto_table, monkeypatch):
+    moto_table.put(1)
+    locks = []
+    monkeypatch.setattr(fcntl, "flock", lambda *arguments: locks.append(arguments))
+    with process([*DYNAPOLL, "tail", "wf", "--checkpoint", "position"]) as child:
+        eventually(Path("position").exists)
+        assert "held by: a running process" in checkpoint("show", "position")[1]
+        child.kill(), child.wait(20)
+    assert "held by: nobody" in checkpoint("show", "position")[1]
+    assert locks == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "region"), [([], "eu-west-2"), (["--region", "us-west-2"], "us-west-2")]
+)
+def test_show_looks_in_the_region_of_the_tables_arn(moto_table, monkeypatch, flags, region):
+    signatures, session = [], boto3.Session()
+    session.events.register(
+        "before-send", lambda request, **_: signatures.append(request.headers["Authorization"])
+    )
+    dynapoll.configure(session=session)
+    monkeypatch.setenv(
+        "DYNAPOLL_TABLE_NAME", "arn:aws:dynamodb:eu-west-2:123456789012:table/orders"
+    )
+    checkpoint("show", "dynamodb://checkpoints/a", *flags)
+    assert f"/{region}/dynamodb/" in str(signatures[0])
 
 
 def test_delete_waits_out_a_dead_holder(moto_table, monkeypatch):

@@ -182,7 +182,7 @@ def test_parked_lists_events_and_drop_forgets_only_those_named(write):
     status, said = checkpoint("drop", "place", 1, 1, "--yes")
     assert (status, said.endswith("Dropped 1 parked event, which leaves 2.")) == (0, True)
     write(4)
-    assert (head()["version"], consume()) == (3, [2, 3, 4])
+    assert (head()["version"], consume()) == (4, [2, 3, 4])
 
 
 def test_a_dropped_event_never_comes(write):
@@ -201,6 +201,74 @@ def test_a_terminal_is_shown_an_items_text_as_text(simulator, on_terminal):
     assert (status, len(lines), "\x1b[2J" in raw) == (0, 5, False)
     assert lines[1].endswith(r"insert    \x1b[2J\n:1  \x1b[2J\n")
     assert "it waits behind 1" in lines[4]
+
+
+def test_parked_has_all_that_an_envelope_has(write):
+    write(1)
+    consume(1, backfill=True)
+    flags = ["tail", "--all", "--backfill", "--no-follow", "--envelope"]
+    envelope = json.loads(CliRunner().invoke(main, flags).stdout.splitlines()[0])
+    [parked] = as_json("parked", "place")
+    assert parked.keys() - {"id", "error", "taken_by"} == envelope.keys()
+    assert (parked["workflow_id"], parked["timestamp"]) == ("wf", 1)
+    assert min(parked["generation"], envelope["generation"]) > 0
+
+
+# Events that only some subscriptions have taken.
+
+
+def mail_and_index(*bad, on_failure="park"):
+    """Returns the numbers that the mailer got. The indexer fails on the bad ones."""
+    mailed = []
+
+    def index(event):
+        assert event.data["number"] not in bad
+
+    with dynapoll.TablePoller(on_failure=on_failure, interval=0.01) as poller:
+        poller.subscribe(lambda event: mailed.append(event.data["number"]), id, name="mailer")
+        poller.subscribe(index, id, name="indexer")
+        poller.start_polling(checkpoint="place")
+        poller.finish(20)
+    return mailed
+
+
+def test_parked_says_who_has_taken_an_event_and_a_rewind_forgets_that(write):
+    write(1), write(2, key=1)
+    assert mail_and_index(1) == [1, 2]
+    assert [parked["taken_by"] for parked in as_json("parked", "place")] == [["mailer"]] * 2
+    said = refused("drop", "place", 2)
+    assert "It hasn't failed: it waits behind 1" in said
+    assert "Already taken by mailer." in said
+    assert rewind("backfill")[0] == 0
+    assert [parked["taken_by"] for parked in as_json("parked", "place")] == [[], []]
+    assert mail_and_index()[:2] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("command", "again"),
+    [(["drop", "place", 1], []), (["rewind", "place", "--to", "backfill"], [1, 2])],
+)
+def test_drop_keeps_who_took_an_unfinished_event_and_a_rewind_does_not(write, command, again):
+    write(1)
+    mail_and_index(1), write(2)
+    assert mail_and_index(1, 2, on_failure="stop") == [2]
+    assert "partly taken by: mailer" in checkpoint("show", "place")[1]
+    assert checkpoint(*command, "--yes")[0] == 0
+    assert ("partly taken" in checkpoint("show", "place")[1]) == (not again)
+    assert sorted(set(mail_and_index())) == again
+
+
+@pytest.mark.parametrize("name", ["parked-in-file.json", "workflow-text.json", "feed-native.json"])
+def test_a_checkpoint_may_have_takers_and_no_position(name):
+    first_line = (ROOT / "tests/released/0.3.0" / name).read_text().partition("\n")[0]
+    stored = json.loads(first_line) | {"version": 4, "state": {"taken": {"mailer": ["a"]}}}
+    Path("place").write_text(json.dumps(stored) + "\n")
+    is_table = name.startswith("parked")
+    assert "position: none saved yet partly taken by: mailer" in checkpoint("show", "place")[1]
+    assert checkpoint("show", "place", "--max-behind", "2m")[0] == (1 if is_table else 2)
+    assert ("no position yet" if is_table else "only a whole table's") in refused_rewind("oldest")
+    assert "No event is parked" in refused("drop", "place", 1, "--yes")
+    assert (checkpoint("delete", "place")[0], Path("place").exists()) == (0, False)
 
 
 # Rewinding.

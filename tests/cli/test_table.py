@@ -79,6 +79,7 @@ def test_an_envelope_has_every_member_and_every_digit(history):
     assert datetime.fromisoformat(line.pop("written_at")).tzinfo
     assert line.pop("record_id")
     members = {"event_type": None, "action": "modify", "previous": history | {"n": DIGITS}}
+    assert line.pop("generation") == 0
     assert line == history | members | {"data": history | {"n": 2}}
 
 

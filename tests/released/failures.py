@@ -5,6 +5,7 @@ item's number and its revision, which is "removed" for a removal.
 """
 
 import time
+from itertools import chain
 
 import attrs
 
@@ -72,6 +73,25 @@ def resume(name, store, dynamodb_url):
             for event in dynapoll.follow_table(30, lambda: True, **options, **settings):
                 handled.append(_write_of(event))
     return expected, *runs
+
+
+def resume_with_subscriptions(name, store, dynamodb_url):
+    """Does as ``resume``, with two plain subscriptions and a batch one, which must agree."""
+    scene = SCENES[name]
+    world, expected = _play(scene, dynamodb_url)
+    world.time += 60
+    world.running_since, runs = time.monotonic(), (([], [], []), ([], [], []))
+    with world.settings(name) as settings:
+        for first, second, batched in runs:
+            with dynapoll.TablePoller(actions="all", **settings) as poller:
+                poller.subscribe(first.append, name="first")
+                poller.subscribe(second.append, **_on_backfilled(scene, []))
+                poller.subscribe_batch(batched.extend, name="batched")
+                poller.start_polling(checkpoint=target(name, store))
+                assert poller.finish(30) is dynapoll.StopReason.FINISHED
+    rest, again = ([[*map(_write_of, events)] for events in run] for run in runs)
+    assert rest[0] == rest[1] == rest[2]
+    return [write for write in expected if write != BACKFILLED], rest[0], [*chain(*again)]
 
 
 def _play(scene, dynamodb_url):

@@ -192,3 +192,11 @@ def test_resuming_after_failures_delivers_exactly_what_failed(check_resuming, sc
     if scene == "owed":
         assert rest.pop() == failures.BACKFILLED
     assert {number for number, _ in rest} == failures.FAILING
+
+
+@since_0_3
+@pytest.mark.parametrize("store", positions.STORES)
+@pytest.mark.parametrize("scene", ["parked", "owed"])
+def test_parked_events_reach_every_subscription(check_resuming, scene, store):
+    rest = check_resuming(failures.resume_with_subscriptions, scene, store)
+    assert {number for number, _ in rest} == failures.FAILING

@@ -8,7 +8,7 @@ worst its last appended line is cut short, and is then ignored.
 import os
 from pathlib import Path
 
-from dynapoll._util.files import FileLock, append_text, replace_text
+from dynapoll._util.files import FileLock, append_text, is_locked, replace_text
 from dynapoll._util.text import printable, without_password
 from dynapoll.checkpoints.lease import Claim
 from dynapoll.checkpoints.store import Store
@@ -41,12 +41,7 @@ class FileStore(Store):
 
     def look(self) -> Claim:
         """The claim has no term, so only the lock itself can refuse a ``take``."""
-        try:
-            if os.path.exists(f"{self.path}.lock"):
-                FileLock(self.path, wait=False).close()
-        except OSError as error:
-            return Claim("a running process" if isinstance(error, BlockingIOError) else None)
-        return Claim()
+        return Claim("a running process" if is_locked(self.path) else None)
 
     def take(self, seen: Claim, holder: str, term: float) -> bool:
         try:
