@@ -23,7 +23,8 @@ from dynapoll.checkpoints.targets import CheckpointTarget
 from dynapoll.commands import exits, flags
 from dynapoll.commands.following import FollowRequest, ending_of, serving_metrics
 from dynapoll.commands.handle import RunHandle
-from dynapoll.django.handling import Handling
+from dynapoll.django.connections import give_back
+from dynapoll.django.handling import Handling, handler_name
 from dynapoll.django.store import DatabaseCheckpoint
 from dynapoll.django.transactions import Transactions
 from dynapoll.errors import (
@@ -44,11 +45,11 @@ from dynapoll.terminal.console import Console
 
 # What is added to the message of a failure that ends the command.
 _AFTER_A_HANDLER = (
-    "The command stops at this event. To have it go on, see the settings 'retries' and "
+    "The command stops at this {what}. To have it go on, see the settings 'retries' and "
     "'on_failure'."
 )
 _AFTER_A_HOOK = (
-    "The command stops. The event's own writes are committed, so the hook won't run again."
+    "The command stops. The {what}'s own writes are committed, so the hook won't run again."
 )
 
 
@@ -99,7 +100,7 @@ class FollowingCommand(BaseCommand):
 
 
 class _HandlingCommand(FollowingCommand):
-    """What ``PollingCommand`` and ``TableCommand`` share: a run that calls ``handle_event``."""
+    """What ``PollingCommand`` and ``TableCommand`` share: a run that calls their handler."""
 
     # The checkpoint to use unless ``--checkpoint`` names another.
     default_checkpoint: CheckpointTarget | None = None
@@ -158,19 +159,19 @@ class _HandlingCommand(FollowingCommand):
                 "attribute default_checkpoint instead."
             )
         is_atomic = isinstance(checkpoint, DatabaseCheckpoint) and checkpoint.atomic
+        method = handler_name(limits := self._batch_limits())
         if is_atomic:
-            _refuse_workers(request)
+            _refuse_workers(request, method)
         run = attrs.evolve(request, checkpoint=checkpoint).make_run()
-        limits = self._batch_limits()
-        handler = "handle_event" if limits is None else "handle_batch"
         sink = (Transactions if is_atomic else Handling)(
-            run, partial(call, getattr(self, handler)), self._tell_of_backfill, limits
+            run, partial(call, getattr(self, method)), self._tell_of_backfill, limits
         )
         run.attach(with_workers(run, sink, partial(_closing_connections, run)))
+        give_back()  # Django's checks, or the subclass, may have borrowed a connection.
         self.dynapoll = RunHandle(run)
-        turns = request.foreground(partial(_report, console), console.note).turns(run)
+        turns = request.foreground(partial(_report, console, method), console.note).turns(run)
         is_printed = getattr(self, "_called_from_command_line", False)
-        work = partial(_handle_all, turns, console, is_printed=is_printed)
+        work = partial(_handle_all, turns, console, method, is_printed=is_printed)
         with serving_metrics(run, request.metrics), contextlib.closing(turns):
             status = ending_of(run, until_signalled(work, run.stop, run.abandon))[1]
         # SIGTERM is the normal way for a supervisor to stop a service, so it isn't a failure.
@@ -180,9 +181,10 @@ class _HandlingCommand(FollowingCommand):
 class PollingCommand(_HandlingCommand):
     """A management command that follows one workflow to its end, calling ``handle_event``.
 
-    Subclass it and write ``handle_event(self, event)``. The command takes the workflow's id, and
-    most flags of ``dynapoll tail``. To resume after a restart, give it ``--checkpoint``, or
-    override ``get_checkpoint``. While it runs, ``self.dynapoll`` has ``stats`` and ``stop()``.
+    Subclass it and write ``handle_event(self, event)``, or ``handle_batch(self, events)``. The
+    command takes the workflow's id, and most flags of ``dynapoll tail``. To resume after a restart,
+    give it ``--checkpoint``, or override ``get_checkpoint``. While it runs, ``self.dynapoll`` has
+    ``stats`` and ``stop()``.
     """
 
     _flags = flags.FOR_A_WORKFLOW
@@ -210,10 +212,10 @@ class PollingCommand(_HandlingCommand):
 class TableCommand(_HandlingCommand):
     """A management command that calls ``handle_event`` for every write to the table.
 
-    Subclass it and write ``handle_event(self, event)``. The command takes most flags of
-    ``dynapoll tail --all``. It needs a checkpoint (``default_checkpoint`` or ``--checkpoint``), or
-    a start (``--since`` or ``--backfill``). While it runs, ``self.dynapoll`` has ``stats``,
-    ``stop()`` and ``retry_parked()``.
+    Subclass it and write ``handle_event(self, event)``, or ``handle_batch(self, events)``. The
+    command takes most flags of ``dynapoll tail --all``. It needs a checkpoint
+    (``default_checkpoint`` or ``--checkpoint``), or a start (``--since`` or ``--backfill``). While
+    it runs, ``self.dynapoll`` has ``stats``, ``stop()`` and ``retry_parked()``.
     """
 
     _flags = flags.FOR_A_TABLE
@@ -264,7 +266,7 @@ def _closing_connections(run: Run[Any]) -> Iterator[None]:
         connections.close_all()
 
 
-def _handle_all(turns: Iterator[None], console: Console, *, is_printed: bool) -> None:
+def _handle_all(turns: Iterator[None], console: Console, method: str, *, is_printed: bool) -> None:
     """Runs the loop to its end.
 
     If a handler's failure ends it, raises the handler's own exception with a note that names the
@@ -280,7 +282,9 @@ def _handle_all(turns: Iterator[None], console: Console, *, is_printed: bool) ->
     except ReceiverError as error:
         failure = error.cause
         sequel = _AFTER_A_HOOK if isinstance(error, HookError) else _AFTER_A_HANDLER
-        message = _message_for(error) + ("" if isinstance(error, BackfilledError) else f" {sequel}")
+        message = _message_for(error, method)
+        if not isinstance(error, BackfilledError):
+            message += " " + sequel.format(what="event" if len(error.events) == 1 else "batch")
     if isinstance(failure, DynapollError):
         # Only a CommandError can carry this error's exit status. Django prints no traceback for
         # one, so it is printed here.
@@ -290,9 +294,11 @@ def _handle_all(turns: Iterator[None], console: Console, *, is_printed: bool) ->
     raise safe_to_print(failure) if is_printed else failure
 
 
-def _report(console: Console, error: DynapollError) -> None:
+def _report(console: Console, method: str, error: DynapollError) -> None:
     """Prints and logs an error that the run reports while it is going on."""
-    message = _message_for(error)  # This also rewords the error, so it precedes the logging.
+    message = _message_for(
+        error, method
+    )  # This also rewords the error, so it precedes the logging.
     # If the logger has no handler, logging would only repeat the message on standard error.
     if logger.hasHandlers():
         log_error(error)
@@ -306,9 +312,9 @@ def _report(console: Console, error: DynapollError) -> None:
     console.note(message, "yellow")
 
 
-def _message_for(error: DynapollError) -> str:
+def _message_for(error: DynapollError, method: str) -> str:
     if type(error) is ReceiverError:  # Name the method that the command's author wrote.
-        error._culprit = "handle_event"
+        error._culprit = method
     return str(error)
 
 
@@ -317,12 +323,12 @@ def _show_traceback(console: Console, error: BaseException) -> None:
         console.note(printable(line))
 
 
-def _refuse_workers(request: FollowRequest) -> None:
+def _refuse_workers(request: FollowRequest, method: str) -> None:
     """Raises ``ConfigError`` if a table is to be followed with several workers."""
     if request.workflow_id is None and request.config.workers > 1:
         raise ConfigError(
             "Workers can't share the one transaction in which a DatabaseCheckpoint commits events "
-            "and their save. If handle_event can stand being given an event twice, set "
+            f"and their save. If {method} can stand being given an event twice, set "
             "default_checkpoint = DatabaseCheckpoint(name, atomic=False), and leave out "
             "--checkpoint db:NAME, which would replace it. Or use one worker."
         )

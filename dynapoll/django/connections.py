@@ -9,6 +9,7 @@ a transaction.
 import contextlib
 from collections.abc import Iterator
 
+from django import db
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
@@ -47,6 +48,17 @@ def kept_open(connection: BaseDatabaseWrapper) -> Iterator[None]:
         yield
     finally:
         del vars(connection)["close_if_unusable_or_obsolete"]
+
+
+def give_back(*used: BaseDatabaseWrapper) -> None:
+    """Returns to their pools those of these connections, or of all, that came from one.
+
+    Closing a pooled connection is what returns it, and Django borrows another when it needs one.
+    """
+    for connection in used or connections.all(initialized_only=True):
+        if connection.settings_dict["OPTIONS"].get("pool") and not connection.in_atomic_block:
+            with contextlib.suppress(db.Error):
+                connection.close()
 
 
 def release_connections() -> None:

@@ -4,7 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from dynapoll.checkpoints.checkpoint import Save
-from dynapoll.django.connections import close_stale_connections, reset_as_between_requests
+from dynapoll.django.connections import (
+    close_stale_connections,
+    give_back,
+    reset_as_between_requests,
+)
 from dynapoll.run.loop import Run
 from dynapoll.run.sink import Batch, Call, Outcome, Sink
 from dynapoll.sinks.policy import Policy, after_backfilled
@@ -25,6 +29,7 @@ class Handling(Sink):
         self._handle, self._on_backfilled = handle, on_backfilled
         self.needs_originals, self.reads_ahead = self._policy.needs_originals, limits is not None
         self.max_size, self.max_wait = limits or (1, 0)
+        self._method = handler_name(limits)
 
     def take(self, batch: Batch) -> Outcome:
         events = [entry.event for entry in batch.entries]
@@ -43,9 +48,23 @@ class Handling(Sink):
     def commit(self, save: Save) -> None:
         # The last save can come hours after the last event, when the server has long hung up.
         close_stale_connections()
-        save()
+        try:
+            save()
+        finally:
+            self._give_back()
 
     def _call(self, handler: Callable[[Any], object], subject: object) -> Call:
         reset_as_between_requests()
-        handler(subject)
+        try:
+            handler(subject)
+        finally:
+            self._give_back()
         return Call.HANDLED
+
+    def _give_back(self) -> None:
+        if not self._run.closed.is_set:  # In a forked child, the connections are the parent's.
+            give_back()
+
+
+def handler_name(limits: tuple[int, float] | None) -> str:
+    return "handle_event" if limits is None else "handle_batch"

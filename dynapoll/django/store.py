@@ -20,6 +20,7 @@ from dynapoll._util.text import printable, quoted
 from dynapoll.checkpoints.lease import Claim
 from dynapoll.checkpoints.store import Store, StoreMaker
 from dynapoll.checkpoints.targets import check_name
+from dynapoll.django.connections import give_back
 from dynapoll.errors import CheckpointError, SourceError
 
 _APP, _LABEL = "dynapoll.django.checkpoints", "dynapoll_checkpoints"
@@ -144,8 +145,11 @@ class DatabaseStore(Store):
         """Turns the database's errors into dynapoll's.
 
         A temporary one becomes a ``SourceError``, and the connection is dropped so that the retry
-        has a new one. Any other becomes a ``CheckpointError``.
+        has a new one. Any other becomes a ``CheckpointError``. If the block borrows a connection
+        from a pool, that is given back.
         """
+        connection = connections[self.using]
+        was_open = connection.connection is not None
         try:
             yield
         except SourceError:
@@ -164,6 +168,9 @@ class DatabaseStore(Store):
                 raise CheckpointError(message) from error
             self.drop_connection()
             raise SourceError(message, code=type(error).__name__) from error
+        finally:
+            if not was_open:
+                give_back(connection)
 
     def _update(self, holder: str, changes: dict[str, str] | None = None) -> bool:
         """Raises the heartbeat counter and makes ``changes``, if ``holder`` has the lease."""

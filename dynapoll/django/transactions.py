@@ -5,6 +5,7 @@ That is what makes each event take effect exactly once with a ``DatabaseCheckpoi
 - A transaction begins by renewing the lease. That locks the lease's row, so no other process can
   take over until the transaction ends.
 - Each call of the handler is followed by a savepoint. If it raises, only its own writes are undone.
+  A call of ``handle_batch`` has many events, and still just the one savepoint.
 - ``commit`` writes the position, commits, and runs the handlers' ``on_commit`` hooks.
 
 If a transaction is rolled back, the position in memory counts events whose writes are gone. So it
@@ -47,8 +48,8 @@ class _Transaction:
         self.first_savepoint: Any = None
         # Earlier savepoints aren't released, because that would cost a round trip for each call.
         self.last_savepoint: Any = None
-        # The hooks that wait for the commit: each with its event, and whether it is robust.
-        self.hooks: list[tuple[object, Callable[[], object], bool]] = []
+        # The hooks that wait for the commit: each with its events, and whether it is robust.
+        self.hooks: list[tuple[list[Any], Callable[[], object], bool]] = []
         self._calls = 0
         self._began_at = real_monotonic()
         # Django's count of savepoints at the beginning and at the last call, and the most that one
@@ -69,14 +70,14 @@ class _Transaction:
             and real_monotonic() - self._began_at < _MOST_SECONDS
         )
 
-    def take_hooks(self, first: int, event: object) -> None:
-        """Takes an event's hooks from Django, which would cancel all those after one that raises.
+    def take_hooks(self, first: int, events: list[Any]) -> None:
+        """Takes a call's hooks from Django, which would cancel all those after one that raises.
 
         Inside another transaction, such as a test's, this one commits nothing, so they stay.
         """
         if len(self.connection.atomic_blocks) == 1:
             added: list[Any] = self.connection.run_on_commit[first:]
-            self.hooks += [(event, hook, is_robust) for _, hook, is_robust in added]
+            self.hooks += [(events, hook, is_robust) for _, hook, is_robust in added]
             del self.connection.run_on_commit[first:]
 
 
@@ -104,6 +105,7 @@ class Transactions(Handling):
         elif (opened := self._open) is None:
             save()
         elif self._commit(opened, save):
+            self._give_back()
             self._run_hooks(opened)
 
     def close(self) -> None:
@@ -137,37 +139,45 @@ class Transactions(Handling):
         assert self._open is not None
         opened, connection = self._open, self._open.connection
         hooks_before = len(connection.run_on_commit)
+        method = "on_backfilled" if handler is self._on_backfilled else self._method
+        # A copy, since the handler may change its list.
+        events = subject.copy() if isinstance(subject, list) else [subject]
         try:
             with kept_open(connection):
                 handler(subject)
-            self._keep_writes(opened)
+            self._keep_writes(opened, method)
         except BaseException as error:
             # That includes a child that the handler forked, whose connection is its parent's.
             if self._run.life.is_abandoned:
                 raise
             del connection.run_on_commit[hooks_before:]
-            if self._undo_writes(opened, subject, error) or not isinstance(error, Exception):
+            if self._undo_writes(opened, method, events, error) or not isinstance(error, Exception):
                 raise
             return Call.NOT_MADE
-        opened.take_hooks(hooks_before, subject)
+        opened.take_hooks(hooks_before, events)
         return Call.HANDLED
 
-    def _keep_writes(self, opened: _Transaction) -> None:
+    def _keep_writes(self, opened: _Transaction, method: str) -> None:
         try:
             opened.last_savepoint = opened.connection.savepoint()
         except db.Error as error:
             raise transaction.TransactionManagementError(
-                "handle_event left its transaction broken. To catch a database error there, put "
+                f"{method} left its transaction broken. To catch a database error there, put "
                 "'with transaction.atomic():' inside the 'try'."
             ) from error
 
-    def _undo_writes(self, opened: _Transaction, event: object, cause: BaseException) -> bool:
+    def _undo_writes(
+        self, opened: _Transaction, method: str, events: list[Any], cause: BaseException
+    ) -> bool:
         """Returns False if the whole transaction is gone, most likely why the handler raised."""
+        which = name_of(events[0])
+        if len(events) > 1:
+            which = f"a batch of {len(events):,} events, from {which}"
         if opened.connection.closed_in_transaction:
             self._roll_back()
             message = (
-                f"handle_event closed the connection to the database {quoted(self._store.using)} "
-                f"on {name_of(event)}, which undid the transaction of the checkpoint "
+                f"{method} closed the connection to the database {quoted(self._store.using)} "
+                f"on {which}, which undid the transaction of the checkpoint "
                 f"{self._store.name}. Remove that call, since the command keeps its connections "
                 "fresh, or use DatabaseCheckpoint(..., atomic=False)."
             )
@@ -178,7 +188,7 @@ class Transactions(Handling):
             opened.connection.savepoint_rollback(opened.last_savepoint)
         except db.Error as error:
             self._roll_back()
-            self._run.store_failed(self._lost(f"on {name_of(event)} ({quoted(cause)})", error))
+            self._run.store_failed(self._lost(f"on {which} ({quoted(cause)})", error))
             return False
         return True
 
@@ -208,16 +218,18 @@ class Transactions(Handling):
     def _run_hooks(self, committed: _Transaction) -> None:
         """Runs each hook whatever the others do, since its event won't come again."""
         life = self._run.life
-        for event, hook, is_robust in committed.hooks:
+        for events, hook, is_robust in committed.hooks:
             try:
-                with self._run.calls.during(event, is_timed=True):
+                with self._run.calls.during(events[0], is_timed=True):
                     call(hook)
             except Exception as cause:
-                life.errors.append(error := HookError(event, cause))
+                life.errors.append(error := HookError(events[0], cause, events=events))
                 if self._policy.on_failure is Action.STOP and not (is_robust or life.failure):
                     life.fail(error)
                 else:
-                    error.sequel = "The event's own writes are committed."
+                    what = "event" if len(events) == 1 else "batch"
+                    error.sequel = f"The {what}'s own writes are committed."
+            self._give_back()
 
     def _lost(self, when: str, cause: Exception) -> SourceError:
         return SourceError(

@@ -37,6 +37,7 @@ ON_DYNALITE = {
     "viewer": viewer.measure,
     "monitoring": monitoring.costs,
     "mirror": mirror.rate,
+    "mirror-batches": mirror.batch_rate,
     "mirror-crashes": mirror.crashes,
     "checkpoint-live": checkpoints.live,
     "checkpoint-backlog": checkpoints.backlog,

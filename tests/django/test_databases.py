@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from itertools import product
 
+import django
 import pytest
 
 from tests.conftest import need
@@ -31,8 +33,11 @@ def mariadb_port():
 @pytest.mark.parametrize(
     ("suite", "database"),
     [
-        *product(["commands", "transaction", "contract"], ["sqlite", "postgres", "mariadb"]),
+        *product(
+            ["commands", "transaction", "batches", "contract"], ["sqlite", "postgres", "mariadb"]
+        ),
         ("handlers", "postgres"),
+        ("pool", "postgres"),
         ("feed", "sqlite"),
     ],
 )
@@ -42,6 +47,9 @@ def test_inside_a_project(suite, database, request):
     path = ROOT / f"tests/django/inside_{suite}.py"
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", path]
     environment = os.environ | project_environment(cluster, port)
+    if suite == "pool":
+        need(django.VERSION >= (5, 1) and find_spec("psycopg_pool"), "Django 5.1 and psycopg-pool")
+        environment["MIRROR_POOL_SIZE"] = "1"
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stdout + result.stderr
 

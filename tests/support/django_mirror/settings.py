@@ -7,6 +7,8 @@ DEFAULT_AUTO_FIELD = "django.db.models.AutoField"
 if port := os.environ.get("MIRROR_POSTGRES_PORT"):
     _database = {"ENGINE": "django.db.backends.postgresql", "HOST": "127.0.0.1", "PORT": port}
     _database |= {"NAME": "postgres", "USER": "postgres"}
+    if size := int(os.environ.get("MIRROR_POOL_SIZE", "0")):
+        _database["OPTIONS"] = {"pool": {"min_size": 1, "max_size": size, "timeout": 5}}
 elif port := os.environ.get("MIRROR_MARIADB_PORT"):
     import pymysql
 
