@@ -50,6 +50,8 @@ class _Transaction:
         self.last_savepoint: Any = None
         # The hooks that wait for the commit: each with its events, and whether it is robust.
         self.hooks: list[tuple[list[Any], Callable[[], object], bool]] = []
+        # Whether it has turned a call away.
+        self.is_full = False
         self._calls = 0
         self._began_at = real_monotonic()
         # Django's count of savepoints at the beginning and at the last call, and the most that one
@@ -64,11 +66,12 @@ class _Transaction:
             self._most_by_a_call = max(self._most_by_a_call, count - self._count)
         self._count, self._calls = count, self._calls + 1
         savepoints = count - self._count_before + self._most_by_a_call
-        return self._calls == 1 or (
+        self.is_full = self._calls > 1 and not (
             self._calls <= _MOST_CALLS
             and savepoints <= _MOST_SAVEPOINTS.get(self.connection.vendor, savepoints)
             and real_monotonic() - self._began_at < _MOST_SECONDS
         )
+        return not self.is_full
 
     def take_hooks(self, first: int, events: list[Any]) -> None:
         """Takes a call's hooks from Django, which would cancel all those after one that raises.
@@ -104,12 +107,21 @@ class Transactions(Handling):
             self._roll_back()
         elif (opened := self._open) is None:
             save()
-        elif self._commit(opened, save):
+        elif not self._has_more_for(opened) and self._commit(opened, save):
             self._give_back()
             self._run_hooks(opened)
 
     def close(self) -> None:
         self._until_closed.close()
+
+    def _has_more_for(self, opened: _Transaction) -> bool:
+        """Returns whether another batch is ready to join, after which the run commits again.
+
+        A commit for each batch of a backlog would cost about a tenth of the rate.
+        """
+        run = self._run
+        may_join = self.reads_ahead and not opened.is_full and run.may_start()
+        return may_join and run.ledger.due <= run.clock.now()
 
     def _admit(self) -> bool:
         try:

@@ -12,7 +12,13 @@ from django.test.utils import CaptureQueriesContext
 from dynapoll.django import PollingCommand, TableCommand
 from dynapoll.django.checkpoints.models import Part
 from tests.django.inside_handlers import ALL, ATOMIC, NOT_ATOMIC, run, stream, without  # noqa: F401
-from tests.support.django_commands import cut_the_connection, elsewhere, only_on, rows
+from tests.support.django_commands import (
+    cut_the_connection,
+    elsewhere,
+    end_batches_by_size_alone,
+    only_on,
+    rows,
+)
 from tests.support.django_mirror.models import Row
 from tests.support.servers import eventually
 
@@ -69,22 +75,24 @@ def test_a_table_command_is_given_lists_and_resumes(checkpoint):
 
 
 @only_on("postgresql", "mysql")
-def test_a_batch_and_its_position_become_visible_together():
+def test_a_batch_and_its_position_become_visible_together(monkeypatch):
     def look(_):
         seen.append(
             elsewhere(lambda: (rows(), "".join(Part.objects.values_list("text", flat=True))))
         )
 
+    monkeypatch.setattr("dynapoll.django.transactions._MOST_SECONDS", 0)
     seen = []
     run(Table(look))
     assert [stamps for stamps, _ in seen] == [[], ALL[:5], ALL[:10]]
     assert len({position for _, position in seen}) == 3
 
 
-def test_a_batch_has_no_savepoint_for_each_event():
+def test_batches_that_are_ready_share_a_transaction_with_a_savepoint_each(monkeypatch):
+    end_batches_by_size_alone(monkeypatch)
     with CaptureQueriesContext(connection) as queries:
-        run(Table(max_size=12))
-    assert sum(query["sql"].startswith("SAVEPOINT") for query in queries) == 2
+        run(Table())
+    assert sum(query["sql"].startswith("SAVEPOINT") for query in queries) == 1 + 3
 
 
 def test_by_default_a_failed_batch_is_undone_and_comes_again_whole():
@@ -153,7 +161,8 @@ def test_the_other_messages_name_handle_batch():
         run(Table(swallow))
     with pytest.raises(ZeroDivisionError, match=r"hook raised.*a batch of 5.*batch's own writes"):
         run(Table(lambda _: transaction.on_commit(lambda: 1 / 0)))
-    assert rows() == ALL[:5]
+    run(Table())
+    assert rows() == ALL
 
 
 @pytest.mark.parametrize(
