@@ -55,7 +55,7 @@ class Ledger:
         # usual case and much quicker.
         self._is_tracking = False
         # The takers that have failed, or have been offered the parked events.
-        self._acquainted: set[Taker | None] = set()
+        self._acquainted: weakref.WeakSet[Taker] = weakref.WeakSet()
         self.reads_ahead = False
         # How many batches the sinks have.
         self.running = 0
@@ -123,13 +123,13 @@ class Ledger:
                 self._advance(key)
 
     def let_time_pass(self, now: float, *, may_try_parked: bool) -> bool:
-        """Lets retries that are due start. Returns whether any parked events were due."""
+        """Lets retries that are due start. Returns whether the parked events' timer was due."""
         self._time = now
         for queue in self._queues:
             queue.let_time_pass(now)
-        if due := may_try_parked and self._lot.due <= now and self._lot.take_due(now):
-            self._try_again(due)
-        return bool(due)
+        if is_due := may_try_parked and self._lot.due <= now:
+            self._try_again(self._lot.take_due(now))
+        return is_due
 
     def hurry(self) -> None:
         """Lets the events so far go without waiting for their batches to fill."""
