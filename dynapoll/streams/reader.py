@@ -1,6 +1,7 @@
 """Sends the cursor's requests to DynamoDB, and turns the responses into its replies."""
 
 import contextlib
+import threading
 
 import attrs
 
@@ -44,6 +45,9 @@ class Reader:
         self._is_cancelled = False
         self._config = config
         self._table = events_table(config)
+        # A page takes about twice its memory while it is decoded, and the GIL lets only one thread
+        # decode at a time anyway. So the pages take turns.
+        self._decoding = threading.Lock()
 
     def cancel(self) -> None:
         """Stops any read that is skipping through empty pages. Call it when the run has ended."""
@@ -172,6 +176,10 @@ class Reader:
 
     def _get_records(self, request: requests.GetRecords, iterator: str) -> requests.Records:
         reply = call_stream(self._table, "get_records", ShardIterator=iterator)
+        with self._decoding:
+            return self._decode_records(request, reply)
+
+    def _decode_records(self, request: requests.GetRecords, reply: Wire) -> requests.Records:
         page = records.parse_batch(body := reply[UNPARSED])
         config, keys, actions = self._config, request.keys, records.wanted_actions(self._config)
         after, since = int(request.after or -1), request.since or 0

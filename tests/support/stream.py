@@ -109,7 +109,10 @@ class Simulator:
     # Writes. Each returns its record's sequence number, or None if it has no record.
 
     def put(self, item):
-        return self._write(wire := to_json_values(encode_item(item)), json.dumps(wire))
+        return self.put_encoded(to_json_values(encode_item(item)))
+
+    def put_encoded(self, wire):
+        return self._write(wire, json.dumps(wire))
 
     def remove(self, key, *, expired=False):
         return self._write(to_json_values(encode_item(key)), None, expired)
