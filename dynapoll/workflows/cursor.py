@@ -39,7 +39,7 @@ import copy
 from bisect import bisect_left, bisect_right, insort
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import takewhile
+from itertools import filterfalse, takewhile
 from operator import lt
 from typing import Any
 
@@ -126,10 +126,11 @@ class Cursor:
     def position(self) -> WorkflowPosition:
         """Returns what has been delivered so far. It is safe to save between any two events."""
         position = self._position
-        if unfinished := set(self._unfinished):
-            start = bisect_left(position.seen, min(unfinished))
-            later = [key for key in position.seen[start:] if key not in unfinished]
-            position = attrs.evolve(position, seen=position.seen[:start] + later)
+        if unfinished := list(self._unfinished):
+            seen = position.seen[: -len(unfinished)]
+            if position.seen[len(seen) :] != unfinished:  # In a backlog they are the last keys.
+                seen = list(filterfalse(set(unfinished).__contains__, position.seen))
+            position = attrs.evolve(position, seen=seen)
         key_range = self._rechecks.awaiting_recheck() or self._inherited_rechecks
         # A page's re-check is scheduled before its events are delivered. So in the middle of a
         # page, the range has to be cut back to what has been delivered.

@@ -20,6 +20,10 @@ from collections.abc import Callable, Iterator
 from operator import index, lt
 from typing import Any
 
+import attrs
+import msgspec
+
+from dynapoll.checkpoints.delta import Delta, diff
 from dynapoll.config import Config
 from dynapoll.dynamodb import codec
 from dynapoll.events import Key, kind_of, make_event
@@ -31,13 +35,8 @@ from dynapoll.workflows.schema import Schema
 _OUTCOMES = {None: None, "completed": StopReason.COMPLETED, "failed": StopReason.FAILED}
 
 
-def _dump_key(key: Any) -> object:
-    """Returns a key as JSON can hold it exactly: a fraction as text, and bytes as Base64."""
-    if key is None or isinstance(key, int | str):
-        return key
-    return codec.to_base64(key) if isinstance(key, bytes) else str(key)
-
-
+# Gives keys as JSON can hold them exactly: a fraction as text, and bytes as Base64.
+_dump = msgspec.to_builtins
 _LOAD_KEY: dict[str, Callable[[Any], object]] = {
     "number": lambda key: codec.number(key) if isinstance(key, str) else key,
     "text": lambda key: key,
@@ -49,9 +48,9 @@ def dump(position: WorkflowPosition) -> dict[str, Any]:
     key_range = position.awaiting_recheck
     return {
         "kind": kind_of(position.highest),
-        "floor": _dump_key(position.floor),
-        "seen": [key if type(key) is int else _dump_key(key) for key in position.seen],
-        "unsettled": key_range and [_dump_key(key_range.after), _dump_key(key_range.through)],
+        "floor": _dump(position.floor),
+        "seen": _dump(position.seen),
+        "unsettled": key_range and [_dump(key_range.after), _dump(key_range.through)],
         # A held event is saved whole, because it may not be possible to read it again: the item may
         # expire, or the floor may pass it.
         "held": [
@@ -59,9 +58,27 @@ def dump(position: WorkflowPosition) -> dict[str, Any]:
             for event in position.held.values()
         ],
         "outcome": position.outcome and position.outcome.value,
-        "decided_by": _dump_key(position.decided_by),
+        "decided_by": _dump(position.decided_by),
         "strays": position.strays,
     }
+
+
+def appended(position: WorkflowPosition, schema: Schema, saved: dict[str, Any]) -> Delta | None:
+    """Returns the delta from an earlier dump, or ``None`` unless keys came only at the end.
+
+    That is the usual case. It needn't visit every key, which would slow each save of a backlog.
+    """
+    rest = saved.copy()
+    count = len(old := rest.pop("seen"))
+    # Keys leave only when the floor rises. So if the last one is in its place, all of them are.
+    state = dump(attrs.evolve(position, seen=position.seen[count - 1 :])) | dump_keys(schema)
+    tail = state.pop("seen")
+    if not old or tail[:1] != old[-1:] or state["floor"] != rest["floor"]:
+        return None
+    change = diff(rest, state)
+    if added := tail[1:]:
+        change["keys"]["seen"] = {"parts": [[0, count], {"is": added}]}
+    return change
 
 
 def describe(state: dict[str, Any]) -> Iterator[tuple[str, object]]:

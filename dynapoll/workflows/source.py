@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Self
 
 from dynapoll._util.text import quoted
+from dynapoll.checkpoints.delta import Delta
 from dynapoll.config import Config
 from dynapoll.events import DynamoDbEvent, Key, check_workflow_id, id_text
 from dynapoll.run.plans import PlanReads
@@ -63,6 +64,11 @@ class WorkflowSource(Source[DynamoDbEvent]):
         if position.highest is None:
             return None
         return snapshot.dump(position) | snapshot.dump_keys(self._schema)
+
+    def changes(self, saved: dict[str, Any]) -> Delta | None:
+        if (change := snapshot.appended(self._cursor.position, self._schema, saved)) is None:
+            return super().changes(saved)
+        return change if any(change.values()) else None
 
     def id_of(self, event: DynamoDbEvent) -> str:
         return id_text(event.timestamp)
