@@ -9,6 +9,7 @@ from pathlib import Path
 import dynapoll
 from tests.benchmarks import (
     backlog,
+    batches,
     checkpoints,
     copies,
     costs,
@@ -19,6 +20,7 @@ from tests.benchmarks import (
     monitoring,
     streams,
     viewer,
+    wide_items,
     workers,
 )
 from tests.support import servers
@@ -43,6 +45,8 @@ ON_DYNALITE = {
     "checkpoint-feed": checkpoints.board,
     "checkpoint-takeover": checkpoints.takeover,
     "checkpoint-crashes": checkpoints.crashes,
+    "batches": batches.slow_destination,
+    "wide-items": wide_items.peaks,
     "workers-backlog": workers.slow_backlog,
     "workers-cpu": workers.beside_release,
     "workers-crashes": workers.crashes,
