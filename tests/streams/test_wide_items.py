@@ -37,7 +37,9 @@ def test_a_stuck_handler_leaves_no_more_than_64_mb_and_a_page_unfinished(stack, 
     value = (given[0] if subscribe == "subscribe" else given[0][0]).data["v"]
     megabytes = (sys.getsizeof(value) + sum(map(sys.getsizeof, value))) / 2**20
     eventually(lambda: poller.stats.unfinished * megabytes > 25)
-    assert poller.finish(1) is None
+    before = None
+    while before != (before := poller.stats.unfinished):
+        assert poller.finish(1) is None
     assert poller.stats.unfinished * megabytes < 64 + 12
 
 
