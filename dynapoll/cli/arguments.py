@@ -66,8 +66,8 @@ def one_name(flag: str, given: Sequence[str]) -> str | None:
     is_quoted = name != given[0].rstrip("\r\n")
     if len(given) > 1 or (re.search("[,;]", name) and not is_quoted):
         raise InputError(
-            f"{flag} takes one name, not {quoted(','.join(given))}. For a key with several "
-            f"projects, repeat the flag. If the name has a comma, write {flag} '\"a,b\"'."
+            f"{flag} takes one name, not {quoted(','.join(given))}. Where several are allowed, "
+            f"repeat the flag. If the name has a comma, write {flag} '\"a,b\"'."
         )
     return name
 

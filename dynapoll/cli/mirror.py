@@ -7,40 +7,29 @@ no message here quotes it.
 
 import collections
 import contextlib
-import math
 import signal
 import sys
-import threading
+from collections.abc import Mapping
 from typing import Any
 
 import click
 
-from dynapoll._util.interrupts import until_signalled
-from dynapoll._util.monotonic import real_monotonic
 from dynapoll._util.text import printable, quoted
-from dynapoll.cli.arguments import takes
+from dynapoll.cli.arguments import one_name, takes
 from dynapoll.commands import exits, flags
-from dynapoll.commands.following import serving_metrics
 from dynapoll.config import load_config
-from dynapoll.errors import FollowTimeoutError, InputError
+from dynapoll.errors import InputError
 from dynapoll.events import id_text
-from dynapoll.mirror.bookkeeping import Bookkeeping, EmptiedError
+from dynapoll.metrics import serve_watches
 from dynapoll.mirror.database import Database
-from dynapoll.mirror.following import Mirror
+from dynapoll.mirror.following import Copy
 from dynapoll.mirror.original import Original
-from dynapoll.mirror.targets import POSTGRES, database_at, sql_name
+from dynapoll.mirror.session import Session, supervise
+from dynapoll.mirror.targets import POSTGRES, database_at
 from dynapoll.mirror.verifying import Finding, Verification
-from dynapoll.sinks.foreground import Foreground
 from dynapoll.terminal.console import Console, silence_stdout
 from dynapoll.terminal.times import duration
 
-# The seconds between two reports of progress, to the terminal and to the database.
-_REPORT_EVERY = 0.5
-# The seconds between two checks of the timeout, or of the lock that another mirror holds.
-_CHECK_EVERY = 0.1
-# The seconds that a stop waits for the database. Leaving sooner than it answers is safe, because
-# an unfinished transaction rolls back both the rows and the position.
-_STOP_WAIT = 1
 _VERIFY_TIMEOUT = 60
 _DIFFERS = 1
 
@@ -62,159 +51,74 @@ def mirror(targets: tuple[str, ...], **options: Any) -> int:
         raise InputError("Give the database's address as TARGET, and not as the value of a flag.")
     if options["verify"] and (unfit := [n for n in ("resync", "metrics") if options[n]]):
         raise InputError(f"--verify only reads the copy, so it can't go with --{unfit[0]}.")
-    config, timeout = load_config(**flags.settings_from(options)), flags.timeout_from(options)
-    table, original = sql_name(options["into"], config.table_name), Original.describe(config)
-    database = database_at(targets[0], table, original.key_types.values())
-    bookkeeping = Bookkeeping(database, original.identity)
-    console = Console(sys.stdout, sys.stderr)
+    timeout, console = flags.timeout_from(options), Console(sys.stdout, sys.stderr)
+    copies = _copies(targets[0], options)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(database.explaining_errors())
         stack.callback(console.progress, "")
         if options["verify"]:
-            stack.callback(database.close)
-            database.connect(read_only=True)
-            verification = Verification(original, database, bookkeeping)
-            return _verify(verification, original, database, console, timeout)
+            return max(_verify(copy, console, timeout, len(copies) > 1) for copy in copies)
         resync, ends = options["resync"], options["resync"] or options["no_follow"]
-        began = real_monotonic()
-        while True:
-            copy, port = Mirror(config, original, database, bookkeeping), options["metrics"]
-            session = _Session(copy, original, database, bookkeeping, console, timeout, began)
-            try:
-                with serving_metrics(copy.run, port):
-                    return session.run(resync=resync, ends=ends)
-            except EmptiedError as error:
-                console.note(f"{error} Starting a new backfill.")
+        sessions = [Session(copy, console, resync=resync, ends=ends) for copy in copies]
+        if options["metrics"] is not None:
+            watches = {c.original.name: s.watch for c, s in zip(copies, sessions, strict=True)}
+            stack.enter_context(serve_watches({**watches}, options["metrics"]))
+        caught = supervise(sessions, timeout)
+    if caught == signal.SIGINT:
+        return exits.INTERRUPTED
+    # SIGTERM is how a supervisor is meant to stop a mirror that would never end by itself.
+    return exits.TERMINATED if caught and ends else exits.OK
 
 
-class _Session:
-    """One run of the mirror, from connecting to the database until closing it.
-
-    A call to a database can block for any length of time, and SQLite holds signals back meanwhile.
-    So a worker thread makes every such call of the session's. The main thread only waits for the
-    worker, a signal or the timeout, and so can always exit promptly.
-    """
-
-    def __init__(
-        self,
-        copy: Mirror,
-        original: Original,
-        database: Database,
-        bookkeeping: Bookkeeping,
-        console: Console,
-        timeout: float | None,
-        began: float,
-    ) -> None:
-        self._copy, self._original, self._database = copy, original, database
-        self._bookkeeping, self._console, self._timeout = bookkeeping, console, timeout
-        self._deadline = math.inf if timeout is None else began + timeout
-        self._is_stopped = False
-        self._backfills_told = 0
-        self._error: Exception | None = None
-
-    def run(self, *, resync: bool, ends: bool) -> int:
-        """Runs the mirror, and returns the exit status or raises the error that ended it.
-
-        ``resync`` copies every item afresh. ``ends`` stops once the copy has caught up.
-        """
-        worker = threading.Thread(target=self._work_and_close, args=(resync, ends), daemon=True)
-        caught = until_signalled(lambda: self._supervise(worker), self._stop)
-        error = self._error
-        # The caller would answer an emptying with another run, and so ignore the signal.
-        if error is not None and not (caught and isinstance(error, EmptiedError)):
-            raise error
-        if caught == signal.SIGINT:
-            return exits.INTERRUPTED
-        # SIGTERM is how a supervisor is meant to stop a mirror that would never end by itself.
-        return exits.TERMINATED if caught and ends else exits.OK
-
-    def _supervise(self, worker: threading.Thread) -> None:
-        """Starts the worker, and waits until it ends, a stop is asked for, or the time is up."""
-        worker.start()
-        while worker.is_alive() and not self._is_stopped:
-            if real_monotonic() >= self._deadline:
-                self._error = FollowTimeoutError(f"Timed out after {self._timeout:g} s.")
-                self._stop()
-            worker.join(_CHECK_EVERY)
-        worker.join(_STOP_WAIT)
-
-    def _stop(self) -> None:
-        self._is_stopped = True
-        self._copy.run.abandon()
-
-    # The methods below run on the worker's thread.
-
-    def _work_and_close(self, resync: bool, ends: bool) -> None:
-        try:
-            self._work(resync, ends)
-        except Exception as error:
-            self._error = self._error or error
-        finally:
-            self._database.close()
-
-    def _work(self, resync: bool, ends: bool) -> None:
-        """Waits for the copy's lock, which one mirror holds at a time, and then copies."""
-        copy, console, place = self._copy, self._console, self._bookkeeping.place
-        self._database.connect(read_only=False)
-        if not self._database.try_lock():
-            console.note(f"Another mirror is writing to {place}. Waiting until it stops…")
-            while not (self._is_stopped or self._database.try_lock()):
-                threading.Event().wait(_CHECK_EVERY)
-        if self._is_stopped:
-            return
-        copy.claim(resync=resync)
-        console.note(f"Copying {quoted(self._original.arn.rpartition('/')[2])} to {place}.")
-        foreground = Foreground(on_error=console.backing_off, patience=_REPORT_EVERY)
-        if ends:
-            copy.run.finish()
-        report_at = real_monotonic() + _REPORT_EVERY
-        with contextlib.closing(foreground.turns(copy.run)) as turns:
-            for _ in turns:
-                if real_monotonic() >= report_at:
-                    self._report_progress()
-                    report_at = real_monotonic() + _REPORT_EVERY
-                foreground.patience = report_at - real_monotonic()
-        self._report_progress()
-        if (ending := copy.run.ending) and ending.error:
-            raise ending.error
-        if ends and not self._is_stopped:
-            console.note("The copy is up to date.")
-
-    def _report_progress(self) -> None:
-        copy = self._copy
-        copy.beat()
-        if (count := copy.run.stats.backfilled) is not None:
-            self._console.progress(_progress("Backfilling", count, self._original))
-        if self._backfills_told < copy.backfills:
-            self._backfills_told = copy.backfills
-            self._console.note("The backfill has finished, so the copy has every item.")
+def _copies(target: str, options: Mapping[str, Any]) -> list[Copy]:
+    """Describes each table, and returns where it is to be copied."""
+    tables, names, copies = options["table_name"] or [None], options["into"], list[Copy]()
+    if names and len(names) != len(tables):
+        raise InputError("Give --into once for each --table, in the same order, or not at all.")
+    excluded = frozenset(one_name("--exclude", [path]) or "" for path in options["exclude"])
+    if any(not path or path != path.strip() for path in excluded):
+        raise InputError("--exclude needs an attribute's name, with no space around it.")
+    for table, into in zip(tables, names or [None] * len(tables), strict=True):
+        config = load_config(**flags.settings_from({**options, "table_name": table}))
+        original = Original.describe(config)
+        if keys := excluded & original.key_types.keys():
+            raise InputError(
+                f"{quoted(min(keys))} is a key of {quoted(original.name)}, so it can't be excluded."
+            )
+        database = database_at(target, into, config.table_name, original.key_types.values())
+        for other in copies:
+            if other.original.name == original.name:
+                raise InputError(f"--table {quoted(original.name)} is given twice.")
+            if other.database.place.lower() == database.place.lower():
+                raise InputError(f"Two tables would share {database.place}. Name each with --into.")
+        copies.append(Copy(config, original, database, excluded, into is None))
+    return copies
 
 
-def _verify(
-    verification: Verification,
-    original: Original,
-    database: Database,
-    console: Console,
-    timeout: float | None,
-) -> int:
+def _verify(copy: Copy, console: Console, timeout: float | None, is_one_of_many: bool) -> int:
     """Prints each key at which the copy differs, and then a verdict. Returns the exit status.
 
     An item is unsettled if it changed again while being checked. That isn't a difference.
     """
-    counts = collections.Counter[Finding]()
-    try:
-        for finding, key in verification.findings(
-            _VERIFY_TIMEOUT if timeout is None else timeout,
-            lambda: console.progress(_progress("Comparing", verification.items, original)),
-        ):
-            console.progress("")
-            counts[finding] += 1
-            if finding is not Finding.UNSETTLED:
-                parts = (printable(id_text(part)) for part in key if part is not None)
-                console.text("\t".join([finding.value, *parts]))
-        _sum_up(counts.copy(), verification, database, console)
-    except BrokenPipeError:  # Other commands then exit with 0, which here would mean "agrees".
-        silence_stdout()
+    original, database, counts = copy.original, copy.database, collections.Counter[Finding]()
+    with contextlib.closing(database), database.explaining_errors():
+        copy.connect(read_only=True)
+        verification = Verification(copy)
+        if is_one_of_many:
+            console.note(f"Comparing {quoted(original.name)} with {database.place}.")
+        try:
+            for finding, key in verification.findings(
+                _VERIFY_TIMEOUT if timeout is None else timeout,
+                lambda: console.progress(_progress("Comparing", verification.items, original)),
+            ):
+                console.progress("")
+                counts[finding] += 1
+                if finding is not Finding.UNSETTLED:
+                    table = [printable(original.name)] * is_one_of_many
+                    parts = (printable(id_text(part)) for part in key if part is not None)
+                    console.text("\t".join([finding.value, *table, *parts]))
+            _sum_up(counts.copy(), verification, database, console)
+        except BrokenPipeError:  # Other commands then exit with 0, which here would mean "agrees".
+            silence_stdout()
     return _DIFFERS if counts.keys() - {Finding.UNSETTLED} else exits.OK
 
 

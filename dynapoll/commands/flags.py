@@ -42,7 +42,10 @@ class Flag:
 
 
 def _settings(names: Iterable[str]) -> list[Flag]:
-    return [Flag(name, SETTINGS[name].metadata["about"], "VALUE") for name in names]
+    return [
+        Flag(name, SETTINGS[name].metadata["about"], "VALUE", name == "table_name")
+        for name in names
+    ]
 
 
 CONNECTION = _settings(["region", "profile", "endpoint_url"])
@@ -132,7 +135,18 @@ FOR_TAIL = [
     *_WATCHING,
 ]
 FOR_MIRROR = [
-    Flag("into", "The SQL table's name. The default is made from the DynamoDB table's.", "NAME"),
+    Flag(
+        "into",
+        "The SQL table's name, once for each --table. The default is made from the table's.",
+        "[SCHEMA.]NAME",
+        True,
+    ),
+    Flag(
+        "exclude",
+        "Keep this attribute or dotted path out of the copy. May be repeated.",
+        "ATTRIBUTE",
+        True,
+    ),
     Flag("no_follow", "End once the copy has caught up."),
     Flag("resync", "Copy every item afresh, remove any other rows, and end."),
     Flag("verify", "Only compare the copy with the table, and list what differs."),
@@ -150,6 +164,10 @@ FOR_MIRROR = [
 
 def settings_from(options: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings that were given as flags, parsed. A bad value is a ``ConfigError``."""
+    if isinstance(tables := options.get("table_name"), list | tuple):
+        if len(tables) > 1:
+            raise ConfigError("--table is given more than once, which only 'mirror' allows.")
+        options = {**options, "table_name": tables[0] if tables else None}
     return {
         name: parse(
             name,

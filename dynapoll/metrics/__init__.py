@@ -3,6 +3,7 @@
 Both functions need the ``metrics`` extra, but importing this module doesn't.
 """
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from dynapoll.config.extras import require
@@ -25,10 +26,15 @@ def serve_metrics(poller: Watchable, address: str | int) -> "MetricsServer":
     Close the server, or use it in a ``with`` block. Raises ``ConfigError`` if the address is
     malformed or the port is taken.
     """
+    return serve_watches({None: Watch.of(poller)}, address)
+
+
+def serve_watches(watches: Mapping[str | None, Watch], address: str | int) -> "MetricsServer":
+    """Serves several runs' metrics. Each key but ``None`` becomes the label ``table``."""
     require("metrics", "Serving metrics")
     from dynapoll.metrics.server import MetricsServer
 
-    return MetricsServer(Watch(poller), address)
+    return MetricsServer(watches, address)
 
 
 def collector(poller: Watchable) -> "Collector":
@@ -39,4 +45,4 @@ def collector(poller: Watchable) -> "Collector":
     require("metrics", "Collecting metrics")
     from dynapoll.metrics.families import RunCollector
 
-    return RunCollector(Watch(poller))
+    return RunCollector(Watch.of(poller))

@@ -5,7 +5,7 @@ counters restart with each run. The exception is the histogram of the handlers' 
 added to after each call.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -77,6 +77,27 @@ class RunCollector(Collector):
         yield _counter("polls_total", "Reads that worked.", stats.polls)
         yield _counter("late_events_total", "Events that arrived out of order.", stats.late_events)
         yield self._durations.metric()
+
+
+class LabelledCollector(Collector):
+    """Joins the metrics of several runs, each with its key as the label ``table`` if it has one."""
+
+    def __init__(self, watches: Mapping[str | None, Watch]) -> None:
+        self._collectors = {table: RunCollector(watch) for table, watch in watches.items()}
+
+    def close(self) -> None:
+        for collector in self._collectors.values():
+            collector.close()
+
+    def collect(self) -> Iterator[Metric]:
+        joined: dict[str, Metric] = {}
+        for table, collector in self._collectors.items():
+            label = {} if table is None else {"table": table}
+            for metric in collector.collect():
+                samples = [s._replace(labels=s.labels | label) for s in metric.samples]
+                metric.samples = []
+                joined.setdefault(metric.name, metric).samples += samples
+        return iter(joined.values())
 
 
 def _gauge(name: str, meaning: str, value: float | None) -> Metric:

@@ -3,6 +3,7 @@
 import logging
 import re
 import threading
+from collections.abc import Mapping
 from typing import Self
 
 from prometheus_client import CollectorRegistry
@@ -10,7 +11,7 @@ from prometheus_client.exposition import choose_encoder
 
 from dynapoll._util.text import quoted
 from dynapoll.errors import ConfigError
-from dynapoll.metrics.families import RunCollector
+from dynapoll.metrics.families import LabelledCollector
 from dynapoll.metrics.watch import Watch
 from dynapoll.web.server import Request, Server
 
@@ -28,8 +29,8 @@ class MetricsServer:
     ``port`` is the port in use, which you need if you asked for port 0.
     """
 
-    def __init__(self, watch: Watch, address: str | int) -> None:
-        self._http = _Http(*_host_and_port(address), watch)
+    def __init__(self, watches: Mapping[str | None, Watch], address: str | int) -> None:
+        self._http = _Http(*_host_and_port(address), watches)
         self.port = self._http.port
         threading.Thread(
             target=self._http.serve_forever,
@@ -68,10 +69,10 @@ class _Http(Server):
     # Silent clients can neither use up the process's threads and files, nor keep a probe out.
     most_clients = 32
 
-    def __init__(self, host: str, port: int, watch: Watch) -> None:
+    def __init__(self, host: str, port: int, watches: Mapping[str | None, Watch]) -> None:
         super().__init__(host, port, _MetricsRequest)
-        self.watch = watch
-        self.collector = RunCollector(watch)
+        self.watches = watches.values()
+        self.collector = LabelledCollector(watches)
         self.registry = CollectorRegistry()
         self.registry.register(self.collector)
 
@@ -88,7 +89,7 @@ class _MetricsRequest(Request):
             self.answer(200, encode(self.server.registry), content_type)
         elif path != "/healthz":
             self.answer(404, b"Ask for /metrics or /healthz.\n")
-        elif reason := self.server.watch.reason_to_restart():
+        elif reason := next(filter(None, map(Watch.reason_to_restart, self.server.watches)), None):
             self.answer(503, f"{reason}\n".encode())
         else:
             self.answer(200, b"OK\n")

@@ -1,11 +1,12 @@
 """Gives the metrics one way to observe a poller, a loop or a command, and judges its health."""
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
 from dynapoll._util.fork import ForkSafeLock
 from dynapoll._util.text import quoted
 from dynapoll.errors import InputError
+from dynapoll.run.calls import Calls
 from dynapoll.run.loop import Run
 from dynapoll.sinks.poller import Poller
 
@@ -25,22 +26,23 @@ _observers_lock = ForkSafeLock()
 class Watch:
     """A view of one poller, loop or command, which any thread may use.
 
-    ``run()`` returns the current run, or else the last one, or ``None`` if a poller has never been
-    started. Making a watch of anything else raises ``InputError``.
+    ``run()`` returns the current run, or else the last one, or ``None`` if there has been none.
     """
 
-    def __init__(self, target: Watchable) -> None:
-        self.run: Callable[[], Run[Any] | None]
+    def __init__(self, run: Callable[[], Run[Any] | None], calls: Calls) -> None:
+        self.run, self._calls = run, calls
+
+    @classmethod
+    def of(cls, target: Watchable) -> Self:
         if isinstance(target, Poller):
-            self.run, self._calls = lambda: target._run, target._audience.calls
-        elif isinstance(run := getattr(target, "_run", None), Run):
+            return cls(lambda: target._run, target._audience.calls)
+        if isinstance(run := getattr(target, "_run", None), Run):
             # A loop closes when its last reference is dropped, so keep the run and not the loop.
-            self.run, self._calls = lambda: run, run.calls
-        else:
-            raise InputError(
-                "Metrics are of a poller, a loop or a command's self.dynapoll, "
-                f"not of {quoted(target)}."
-            )
+            return cls(lambda: run, run.calls)
+        raise InputError(
+            "Metrics are of a poller, a loop or a command's self.dynapoll, "
+            f"not of {quoted(target)}."
+        )
 
     def time_calls(self, observe: Callable[[float], None]) -> None:
         """Registers ``observe``, which is given the seconds that each call of a handler took."""

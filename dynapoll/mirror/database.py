@@ -6,14 +6,17 @@ row of every item that exists, so a row that it leaves with another generation i
 
 import abc
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Context, Decimal
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
-from dynapoll._util.text import printable
-from dynapoll.errors import SourceError
+from dynapoll._util.text import printable, quoted
+from dynapoll.errors import CheckpointError, SourceError
+from dynapoll.mirror.columns import Column
+from dynapoll.mirror.names import with_suffix
 from dynapoll.mirror.original import Item, Key
 
 # Each copy has a constraint of this name, by which a mirror tells it from somebody else's table.
@@ -25,6 +28,12 @@ Changes: TypeAlias = Mapping[Key, tuple[Item, int | None] | None]
 # binary values become Base64.
 to_json = msgspec.json.Encoder(decimal_format="number", order="deterministic").encode
 _ALL_DIGITS = Context(prec=200)
+_PAGE_ROWS = 500
+KEY_COLUMNS = "partition_key", "sort_key"
+
+
+class _NoneRefused(Exception):
+    pass
 
 
 class Row(NamedTuple):
@@ -42,6 +51,11 @@ def normalised(value: Any) -> Any:
     return int(value) if value == value.to_integral_value() else value.normalize(_ALL_DIGITS)
 
 
+def _said(error: Exception) -> str:
+    message = re.split(r"\n(?:DETAIL|CONTEXT):", str(error))[0]  # Those can quote a row.
+    return printable(" ".join(message.split()), 300).rstrip(".")
+
+
 def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
@@ -55,16 +69,40 @@ class Database(abc.ABC):
 
     # The exceptions that the database's driver raises.
     _errors: tuple[type[Exception], ...]
+    # The one for a row that an index or a constraint refuses.
+    _refusal: type[Exception]
 
-    def __init__(self, name: str, table: str, key_types: Iterable[str]) -> None:
+    def __init__(self, name: str, schema: str | None, table: str, key_types: Iterable[str]) -> None:
         """Doesn't connect. Messages call the database ``name``, so that must hold no password.
 
         ``key_types`` has S, N or B for the partition key, and for the sort key if there is one.
         """
-        self.name, self.table = printable(name), table
-        self._quoted = identifier(table)
+        self.name, self._schema, self.table = printable(name), schema, table
+        # Is told, on another thread, what is holding a commit up.
+        self.on_blocked: Callable[[str], None] = lambda text: None
         self._key_types = list(key_types)
         self._closing = contextlib.ExitStack()
+
+    @property
+    def view(self) -> str:
+        return with_suffix(self.table, "_view")
+
+    @property
+    def place(self) -> str:
+        """What messages call the copy."""
+        return f"{quoted('.'.join(filter(None, [self._schema, self.table])))} in {self.name}"
+
+    @property
+    def example_keys(self) -> list[object]:
+        return [0 if kind == "N" else "" for kind in self._key_types]
+
+    @property
+    def _quoted(self) -> str:
+        return self.qualified(self.table)
+
+    def qualified(self, name: str) -> str:
+        """Returns the SQL for a table or view of this name, in the copy's schema."""
+        return ".".join(identifier(part) for part in (self._schema, name) if part)
 
     @contextlib.contextmanager
     def explaining_errors(self) -> Iterator[None]:
@@ -75,16 +113,77 @@ class Database(abc.ABC):
             # These are kinds of OSError too, but they come from --timeout and from standard output.
             raise
         except self._errors as error:
-            said = printable(" ".join(str(error).split()), 300).rstrip(".")
-            raise SourceError(f"Can't use {self.name}: {said}.", code="Database") from error
+            raise SourceError(f"Can't use {self.name}: {_said(error)}.", code="Database") from error
 
     def close(self) -> None:
         """Disconnects, and releases the copy's lock if it is held."""
         self._closing.close()
 
+    @contextlib.contextmanager
+    def explaining_refusals(self, changes: Changes) -> Iterator[None]:
+        """If an index refuses one of these rows in the block's transaction, says which."""
+        try:
+            yield
+        except self._refusal as error:
+            row = "a row"
+            # The rows were written together, so write them one by one, and keep none.
+            with contextlib.suppress(self._refusal, _NoneRefused), self.transaction():
+                for key in sorted(changes, key=lambda key: changes[key] is not None):
+                    row = "the row of " + ", ".join(quoted(k) for k in key if k is not None)
+                    self.write({key: changes[key]})
+                row = "a row"
+                raise _NoneRefused from None
+            raise SourceError(
+                f"An index or constraint of {self.place} refused {row}: {_said(error)}. An exact "
+                "copy can break a unique index for a moment, since writes to different items come "
+                "in no fixed order, and a deleted item's row can stay until a backfill ends. Drop "
+                "it, or make it non-unique, and start again.",
+                code="Refused",
+            ) from error
+
+    def pages(self) -> Iterator[list[Row]]:
+        """Yields all the rows, a statement at a time, so that no time limit is met."""
+        after = None
+        while True:
+            with self.explaining_errors():
+                rows, after = self.page(after, _PAGE_ROWS)
+            if not rows:
+                return
+            yield rows
+
+    def check_view(self) -> None:
+        if self.is_view_ours() is False:
+            raise CheckpointError(
+                f"There is already something called {quoted(self.view)} in {self.name}, which this "
+                "mirror didn't make. It is left as it is. Rename it, or choose another name with "
+                "--into."
+            )
+
+    def _key_column(self, column: Column, keys: Sequence[str]) -> str | None:
+        """Returns the table's own column for a key, so that a query of the view uses its index."""
+        for name, attribute, kind in zip(KEY_COLUMNS, keys, self._key_types, strict=False):
+            if (attribute, {"S": "text", "N": "number"}.get(kind)) == column[1:]:
+                return name
+        return None
+
+    def upgrade(self) -> None:  # noqa: B027
+        """Brings a copy's table from version 1 up to date."""
+
+    @abc.abstractmethod
+    def scrub(self) -> str | None:
+        """Erases what rewritten rows have left in the files, or else returns how the user can."""
+
+    @abc.abstractmethod
     def sweep(self, generation: int) -> None:
         """Deletes the rows that a finished backfill didn't give its generation."""
-        self.execute(f"DELETE FROM {self._quoted} WHERE generation <> $1", generation)
+
+    @abc.abstractmethod
+    def is_view_ours(self) -> bool | None:
+        """Returns whether this copy's mirror made the view, or ``None`` if its name is free."""
+
+    @abc.abstractmethod
+    def make_view(self, columns: Sequence[Column], keys: Sequence[str]) -> bool:
+        """Creates the view or adds to it. Returns False if a query keeps it from that just now."""
 
     @abc.abstractmethod
     def connect(self, *, read_only: bool) -> None:
@@ -119,6 +218,9 @@ class Database(abc.ABC):
         """Returns whether the named table has ``MARKER``, or ``None`` if there is no such table."""
 
     @abc.abstractmethod
+    def has_column(self, table: str, column: str) -> bool: ...
+
+    @abc.abstractmethod
     def create_table(self) -> None:
         """Creates the copy's empty table, with its indexes and ``MARKER``."""
 
@@ -127,8 +229,8 @@ class Database(abc.ABC):
         """Inserts, replaces or deletes the row for each key. Call it inside a transaction."""
 
     @abc.abstractmethod
-    def rows(self, limit: int | None = None) -> Iterator[Row]:
-        """Yields the copy's rows, or at most ``limit``, without holding them all in memory."""
+    def page(self, after: Any, limit: int) -> tuple[list[Row], Any]:
+        """Returns some rows, and the ``after`` that gives the next. ``None`` gives the first."""
 
     @abc.abstractmethod
     def find(self, row_id: bytes) -> Row | None:

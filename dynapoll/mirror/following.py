@@ -5,16 +5,25 @@ row has the generation under which it was written. When a backfill ends, the row
 generation belong to deleted items, and are removed.
 """
 
-import attrs
+from collections.abc import Callable
+from functools import partial
 
+import attrs
+import msgspec
+
+from dynapoll._util.text import quoted
 from dynapoll.checkpoints.checkpoint import Save
 from dynapoll.checkpoints.store import Store
 from dynapoll.config import Config
 from dynapoll.errors import DynapollError, SourceError
-from dynapoll.events import is_removal
+from dynapoll.events import REMOVALS
 from dynapoll.mirror.bookkeeping import Bookkeeping, State
 from dynapoll.mirror.database import Database
+from dynapoll.mirror.exclusions import strip
+from dynapoll.mirror.names import RESERVED
 from dynapoll.mirror.original import Item, Key, Original
+from dynapoll.mirror.view import View
+from dynapoll.run.calls import Calls
 from dynapoll.run.loop import Run
 from dynapoll.run.sink import Batch, Call, Outcome, Sink
 from dynapoll.streams.source import TableSource
@@ -26,6 +35,26 @@ _SETTINGS = {
     "idle_timeout": None,
     "stop_on_permanent_error": True,
 }
+
+
+@attrs.frozen
+class Copy:
+    """Which table is copied to where, and what ``--exclude`` was given."""
+
+    config: Config
+    original: Original
+    database: Database
+    excluded: frozenset[str]
+    has_default_name: bool
+
+    def connect(self, *, read_only: bool) -> None:
+        (database := self.database).connect(read_only=read_only)
+        is_reserved = self.has_default_name and database.table in RESERVED
+        if is_reserved and not database.has_marker(database.table):  # An existing copy keeps it.
+            database.table += "_items"
+
+    def bookkeeping(self) -> Bookkeeping:
+        return Bookkeeping(self.database, self.original.identity)
 
 
 class _Position(Store):
@@ -54,47 +83,53 @@ class Mirror(Sink):
     So whenever the process dies, the position is neither ahead of the rows nor behind them.
     """
 
-    max_size = 10_000
+    max_size, reads_ahead = 5_000, True
 
-    def __init__(
-        self, config: Config, original: Original, database: Database, bookkeeping: Bookkeeping
-    ) -> None:
-        self._original, self._database, self._bookkeeping = original, database, bookkeeping
-        config = attrs.evolve(config, **_SETTINGS)  # type: ignore[arg-type]
-        self._position = _Position(bookkeeping.place)
+    def __init__(self, copy: Copy, note: Callable[[str], None], calls: Calls) -> None:
+        self._copy, self._database, self._note = copy, copy.database, note
+        config = attrs.evolve(copy.config, **_SETTINGS)  # type: ignore[arg-type]
+        self._position, self._bookkeeping = _Position(copy.database.place), copy.bookkeeping()
+        self._view = View(copy.database, list(copy.original.key_types), note)
         source = TableSource(config, backfill=True, has_on_backfilled=True)
-        self.run = Run(source, config, self._position)
+        self.run = Run(source, config, self._position, calls=calls)
         self.run.attach(self)
-        # The copy's state as it was last committed, and how many backfills this run has committed.
+        # The copy's state as it was last committed.
         self._state = State()
-        self.backfills = 0
         # What the next commit must write: each key's latest change, and an ended backfill.
         self._changes: dict[Key, tuple[Item, int | None] | None] = {}
         self._finished: int | None = None
         self._generation: int | None = None
+        # If this run makes a whole backfill, the excluded paths that have matched nothing yet.
+        self._unmatched: set[str] = set()
 
     def claim(self, *, resync: bool) -> None:
         """Becomes the copy's writer, which needs its lock. ``resync`` discards the position."""
-        self._state = self._bookkeeping.claim(start_over=resync)
-        self._position.text = self._state.checkpoint
+        state, is_empty = self._bookkeeping.claim(self._copy.excluded, start_over=resync)
+        self._state, self._position.text = state, state.checkpoint
+        self._view.begin(state.layout.columns, is_empty=is_empty)
+        if state.checkpoint is None:
+            self._unmatched = set(state.layout.excluded)
 
     def take(self, batch: Batch) -> Outcome:
+        changes, excluded = self._changes, self._state.layout.excluded
         for entry in batch.entries:
             event = entry.event
-            key = event.partition_key, event.sort_key
+            key = event.workflow_id, event.timestamp
             # A table that is deleted and created again keeps its ARN, but may have other keys. That
             # always begins a new generation, so only each generation's first event needs checking.
             if event.generation != self._generation:
-                if not self._original.is_keyed_like(key, event.data):
+                if not self._copy.original.is_keyed_like(key, event.data):
                     message = (
                         "The DynamoDB table has been made again with other keys, which the copy "
-                        f"{self._bookkeeping.place} can't hold. Choose another name with --into, "
+                        f"{self._database.place} can't hold. Choose another name with --into, "
                         "or drop that SQL table to start over."
                     )
                     self._give_up(SourceError(message, code="OtherKeys"))
                     return Call.NOT_MADE
                 self._generation = event.generation
-            self._changes[key] = None if is_removal(event) else (event.data, event.generation)
+            if excluded:
+                self._unmatched.difference_update(strip(event.data, excluded))
+            changes[key] = None if event.action in REMOVALS else (event.data, event.generation)
         return Call.HANDLED
 
     def backfilled(self, generation: int) -> Outcome:
@@ -105,34 +140,52 @@ class Mirror(Sink):
         if save() and (self._changes or self._position.text != self._state.checkpoint):
             self._write()
 
-    def beat(self) -> None:
+    def beat(self, *, is_last: bool = False) -> None:
         """Records how far the copy has got, for ``--verify`` to read. Call it regularly.
 
         On a quiet table, this write is also how a lost, restored or emptied copy is noticed.
         """
-        if not (self._changes or self._finished):
-            self._write()
+        if not self._changes and self._finished is None:
+            self._write(is_last=is_last)
 
-    def _write(self) -> None:
+    def _write(self, *, is_last: bool = False) -> None:
         if self.run.life.is_abandoned:  # The next run reads again what is unsaved.
             return
+        changes, finished, self._changes, self._finished = self._changes, self._finished, {}, None
+        self._view.see(change[0] for change in changes.values() if change)
         try:
             with self._database.explaining_errors():
-                state = self._current_state()
-                self._bookkeeping.commit(state, self._changes, self._finished)
+                next_state = partial(self._next_state, has_backfilled=finished is not None)
+                self._state = self._bookkeeping.commit(changes, finished, next_state)
+                self._view.publish(is_last_chance=is_last)
+                if self._state.layout.must_scrub and not self._state.is_backfilling:
+                    self._scrub()
         except DynapollError as error:
             self._give_up(error)
             return
-        self.backfills += self._finished is not None
-        self._state, self._changes, self._finished = state, {}, None
+        if finished is not None:
+            self._note(f"The backfill has finished, so {self._database.place} has every item.")
+            for path in sorted(self._unmatched):
+                self._note(f"No item has {quoted(path)} to exclude. Check its spelling and case.")
+            self._unmatched.clear()
+
+    def _scrub(self) -> None:
+        if advice := self._database.scrub():
+            self._note(advice)
+        layout = msgspec.structs.replace(self._state.layout, must_scrub=False)
+        scrubbed = partial(attrs.evolve, self._state, layout=layout)
+        self._state = self._bookkeeping.commit({}, None, scrubbed)
 
     def _give_up(self, error: DynapollError) -> None:
         self.run.crash(error)
         self.run.abandon()
 
-    def _current_state(self) -> State:
-        now, stats, text = self._database.now(), self.run.stats, self._position.text
-        if stats.last_success is None or stats.behind is None:
-            return attrs.evolve(self._state, checkpoint=text)
-        is_backfilling = self._state.is_backfilling or stats.backfilled is not None
-        return State(text, is_backfilling and self._finished is None, now - stats.behind)
+    def _next_state(self, *, has_backfilled: bool) -> State:
+        now, stats, last = self._database.now(), self.run.stats, self._state
+        is_backfilling, through = last.is_backfilling, last.complete_through
+        if stats.last_success is not None and stats.behind is not None:
+            is_backfilling = (is_backfilling or stats.backfilled is not None) and not has_backfilled
+            through = now - stats.behind
+        self._view.grow(is_backfilling=is_backfilling)
+        layout = msgspec.structs.replace(last.layout, columns=self._view.columns)
+        return State(self._position.text, is_backfilling, through, layout)

@@ -48,6 +48,10 @@ class Original:
         return cls(table, found["TableArn"], key_types, found.get("ItemCount", 0), reads)
 
     @property
+    def name(self) -> str:
+        return self.arn.rpartition("/")[2]
+
+    @property
     def identity(self) -> str:
         """Names the table, as text. A copy stores this, and refuses any other table."""
         keys = " and ".join(f"{name} ({kind})" for name, kind in self.key_types.items())

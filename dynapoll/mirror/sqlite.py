@@ -2,8 +2,8 @@
 
 import contextlib
 import os
+import re
 import sqlite3
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from pathlib import Path
@@ -12,39 +12,62 @@ from urllib.parse import quote
 
 import msgspec
 
-from dynapoll._util.files import FileLock, create_private
+from dynapoll._util.files import FileLock, create_private, is_locked
 from dynapoll._util.times import now_micros
-from dynapoll.mirror.database import MARKER, Changes, Database, Row, normalised, to_json
+from dynapoll.errors import InputError
+from dynapoll.mirror.columns import Column
+from dynapoll.mirror.database import (
+    KEY_COLUMNS,
+    MARKER,
+    Changes,
+    Database,
+    Row,
+    identifier,
+    normalised,
+    to_json,
+)
 from dynapoll.mirror.original import Item, Key
-
-if sys.platform != "win32":
-    import fcntl
 
 # A column for numeric keys has no declared type. A number that SQLite can't hold exactly is stored
 # as text, and a NUMERIC column would convert that text and round it.
 _COLUMN_TYPES = {"S": "TEXT", "N": "", "B": "BLOB"}
 # The seconds to wait for another writer, such as the mirror of another table in the same file.
 _BUSY_TIMEOUT = 60
+# The answers of json_type for each kind of column.
+_JSON_TYPES = {
+    "number": "'integer', 'real'",
+    "text": "'text'",
+    "boolean": "'true', 'false'",
+    "json": "'object', 'array'",
+}
 
 
 class Sqlite(Database):
     """Each copy's lock is its own file beside the database, so mirrors can share a database."""
 
-    _errors = (sqlite3.Error, OSError)
+    _errors, _refusal = (sqlite3.Error, OSError), sqlite3.IntegrityError
 
     def __init__(self, path: str, table: str, key_types: Iterable[str]) -> None:
-        super().__init__(path, table, key_types)
+        super().__init__(path, None, table, key_types)
         self._path = Path(os.path.realpath(os.path.expanduser(path)))
+        self._primary_key = ", ".join(KEY_COLUMNS[: len(self._key_types)])
+
+    @property
+    def _lock_path(self) -> Path:
         # SQLite ignores the case of a table's name, so the lock must too.
-        self._lock_path = Path(f"{self._path}-{quote(table.lower(), safe='')}")
-        self._primary_key = ", ".join(["partition_key", "sort_key"][: len(self._key_types)])
+        return Path(f"{self._path}-{quote(self.table.lower(), safe='')}")
 
     def connect(self, *, read_only: bool) -> None:
+        if sqlite3.sqlite_version_info < (3, 35):  # For RETURNING
+            raise InputError(
+                f"A copy needs SQLite 3.35 or later, and this Python has {sqlite3.sqlite_version}. "
+                "Use a newer Python, or PostgreSQL."
+            )
         if not read_only:
             create_private(self._path)
         address = f"{self._path.as_uri()}?mode={'ro' if read_only else 'rwc'}"
         self._db = sqlite3.connect(
-            address, _BUSY_TIMEOUT, uri=True, isolation_level=None, check_same_thread=False
+            address, timeout=_BUSY_TIMEOUT, uri=True, isolation_level=None, check_same_thread=False
         )
         self._closing.callback(self._db.close)
         self._file = self._path.stat()
@@ -53,6 +76,8 @@ class Sqlite(Database):
             # last few commits, but it undoes their rows and their position together.
             self.execute("PRAGMA journal_mode = WAL")
             self.execute("PRAGMA synchronous = NORMAL")
+            # A long query makes the log grow. With this, it shrinks again afterwards.
+            self.execute(f"PRAGMA journal_size_limit = {4 * 2**20}")
 
     def execute(self, statement: str, *params: object) -> Sequence[Any]:
         named = {str(number): value for number, value in enumerate(params, 1)}
@@ -79,17 +104,7 @@ class Sqlite(Database):
         return True
 
     def is_locked(self) -> bool:
-        try:
-            with contextlib.suppress(FileNotFoundError), open(f"{self._lock_path}.lock") as file:
-                if sys.platform == "win32":
-                    FileLock(self._lock_path, wait=False).close()
-                else:
-                    # A shared lock needs no right to write, and another verifier can't mistake it
-                    # for a mirror's lock.
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        return False
+        return is_locked(self._lock_path)
 
     def lock_schema(self) -> None:
         """Does nothing, because SQLite allows only one writing transaction at a time."""
@@ -97,6 +112,11 @@ class Sqlite(Database):
     def has_marker(self, table: str) -> bool | None:
         found = self.execute("SELECT sql FROM sqlite_master WHERE name = $1 COLLATE NOCASE", table)
         return f"CONSTRAINT {MARKER} " in found[0][0] if found else None
+
+    def has_column(self, table: str, column: str) -> bool:
+        return bool(
+            self.execute("SELECT 1 FROM pragma_table_info($1) WHERE name = $2", table, column)
+        )
 
     def create_table(self) -> None:
         partition_type, sort_type, *_ = (*map(_COLUMN_TYPES.get, self._key_types), "")
@@ -122,19 +142,62 @@ class Sqlite(Database):
             ),
         )
 
-    def rows(self, limit: int | None = None) -> Iterator[Row]:
-        return self._select("LIMIT ?", limit or -1)
+    def sweep(self, generation: int) -> None:
+        self.execute(f"DELETE FROM {self._quoted} WHERE generation <> $1", generation)
+
+    def scrub(self) -> None:
+        self.execute("VACUUM")
+        self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def is_view_ours(self) -> bool | None:
+        query = "SELECT sql FROM sqlite_master WHERE name = $1 COLLATE NOCASE AND type <> 'trigger'"
+        found = self.execute(query, self.view)
+        return self._view_marker in (found[0][0] or "") if found else None
+
+    def make_view(self, columns: Sequence[Column], keys: Sequence[str]) -> bool:
+        values = ", ".join(f"{self._value(c, keys)} AS {identifier(c.name)}" for c in columns)
+        with self.transaction():
+            self.check_view()
+            self.execute(f"DROP VIEW IF EXISTS {identifier(self.view)}")
+            self.execute(
+                f"CREATE VIEW {identifier(self.view)} AS {self._view_marker} "
+                f"SELECT {values} FROM {self._quoted}"
+            )
+        return True
+
+    @property
+    def _view_marker(self) -> str:
+        return f"/* {MARKER} {quote(self.table.lower(), safe='')} */"
+
+    def _value(self, column: Column, keys: Sequence[str]) -> str:
+        if (key := self._key_column(column, keys)) is not None:
+            return key
+        types = _JSON_TYPES[column.kind]
+        if re.search(r'["\\\x00-\x1f]', column.attribute):  # A path can't name these.
+            name = _literal(column.attribute)
+            return f"(SELECT value FROM json_each(item) WHERE key = {name} AND type IN ({types}))"
+        path = _literal(f'$."{column.attribute}"')
+        return f"CASE WHEN json_type(item, {path}) IN ({types}) THEN json_extract(item, {path}) END"
+
+    def page(self, after: Any, limit: int) -> tuple[list[Row], Any]:
+        found = self.execute(
+            f"SELECT rowid, partition_key, sort_key, item FROM {self._quoted} "
+            "WHERE rowid > $1 ORDER BY rowid LIMIT $2",
+            -(2**63) if after is None else after,
+            limit,
+        )
+        return [self._row(*columns[1:]) for columns in found], found and found[-1][0]
 
     def find(self, row_id: bytes) -> Row | None:
-        where = "WHERE partition_key = ? AND sort_key IS ?"
-        return next(iter([*self._select(where, *msgspec.msgpack.decode(row_id))]), None)
+        found = self.execute(
+            f"SELECT partition_key, sort_key, item FROM {self._quoted} "
+            "WHERE partition_key = $1 AND sort_key IS $2",
+            *msgspec.msgpack.decode(row_id),
+        )
+        return self._row(*found[0]) if found else None
 
     def row_for(self, key: Key, item: Item) -> Row:
         return self._row(*_columns(key), to_json(item).decode())
-
-    def _select(self, where: str, *params: object) -> Iterator[Row]:
-        statement = f"SELECT partition_key, sort_key, item FROM {self._quoted} {where}"
-        return (self._row(*columns) for columns in self._db.execute(statement, params))
 
     def _row(self, partition_key: Any, sort_key: Any, item: str) -> Row:
         key = [partition_key, sort_key]
@@ -143,6 +206,10 @@ class Sqlite(Database):
                 with contextlib.suppress(ArithmeticError):  # Anything can be put there by hand.
                     key[index] = normalised(Decimal(str(key[index])))
         return Row(msgspec.msgpack.encode((partition_key, sort_key)), (key[0], key[1]), item)
+
+
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''").replace("\0", "' || char(0) || '") + "'"
 
 
 def _columns(key: Key) -> Key:

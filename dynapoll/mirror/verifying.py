@@ -21,9 +21,11 @@ from collections.abc import Callable, Iterator
 from decimal import Decimal
 
 from dynapoll.errors import InputError, SourceError
-from dynapoll.mirror.bookkeeping import Bookkeeping, State
-from dynapoll.mirror.database import Database, Row, normalised
-from dynapoll.mirror.original import Key, Original
+from dynapoll.mirror.bookkeeping import State
+from dynapoll.mirror.database import Row, normalised
+from dynapoll.mirror.exclusions import strip
+from dynapoll.mirror.following import Copy
+from dynapoll.mirror.original import Item, Key
 
 # How many times the suspects are read again. An item that is changed and changed back can fool one
 # recheck, but is unlikely to fool two.
@@ -45,13 +47,15 @@ class Finding(enum.Enum):
 class Verification:
     """One comparison. It keeps keys and digests in a temporary file, so its memory doesn't grow."""
 
-    def __init__(self, original: Original, database: Database, bookkeeping: Bookkeeping) -> None:
-        self._original, self._database, self._bookkeeping = original, database, bookkeeping
+    def __init__(self, copy: Copy) -> None:
+        self._original, self._database = copy.original, copy.database
+        self._bookkeeping = copy.bookkeeping()
         # How many items the scan has found.
         self.items = 0
         self.state = self._read_state()
+        self._bookkeeping.check_excluded(self.state, copy.excluded)
         # Whether a mirror was running throughout, so that the suspects could be read again.
-        self.is_live = database.is_locked()
+        self.is_live = copy.database.is_locked()
 
     def findings(
         self, timeout: float, on_page: Callable[[], None]
@@ -63,12 +67,13 @@ class Verification:
         """
         if self.is_live:
             self._refuse_if_backfilling()
-        with contextlib.closing(sqlite3.connect("")) as self._scratch:
+        with _in_a_temporary_file() as self._scratch:
             self._compare(on_page)
             for number in range(_RECHECKS):
                 has_suspects = self._scratch.execute("SELECT 1 FROM suspects").fetchone()
-                if not (has_suspects and self._await_mirror(timeout)):
-                    break
+                with self._database.explaining_errors():
+                    if not (has_suspects and self._await_mirror(timeout)):
+                        break
                 self._recheck(is_first=number == 0)
             for key, in_copy, in_table, has_changed in self._scratch.execute(
                 "SELECT key, in_copy, in_table, has_changed FROM suspects"
@@ -83,7 +88,11 @@ class Verification:
         )
         scratch.executemany(
             "INSERT INTO suspects (id, key, in_copy) VALUES (?, ?, ?)",
-            ((row.id, pickle.dumps(row.key), _digest(row)) for row in database.rows()),
+            (
+                (row.id, pickle.dumps(row.key), _digest(row))
+                for rows in database.pages()
+                for row in rows
+            ),
         )
         for page in self._original.pages():
             keys = list(map(self._original.key_of, page))
@@ -92,7 +101,7 @@ class Verification:
                 "ON CONFLICT (id) DO UPDATE SET key = excluded.key, in_table = excluded.in_table",
                 (
                     (row.id, pickle.dumps(key), _digest(row))
-                    for key, row in zip(keys, map(database.row_for, keys, page), strict=True)
+                    for key, row in zip(keys, map(self._row_for, keys, page), strict=True)
                 ),
             )
             self.items += len(page)
@@ -111,7 +120,7 @@ class Verification:
                 return True
             if self._database.now() >= began + timeout:
                 raise SourceError(
-                    f"The mirror of {self._bookkeeping.place} hasn't caught up within {timeout:g} "
+                    f"The mirror of {self._database.place} hasn't caught up within {timeout:g} "
                     "s, so the copy can't be judged. See why it is behind, or raise --timeout.",
                     code="Behind",
                 )
@@ -126,10 +135,11 @@ class Verification:
             (number,),
         ).fetchone():
             number, row_id, pickled, was_in_copy, was_in_table = suspect
-            in_copy, in_table = _digest(database.find(row_id)), was_in_table
+            with database.explaining_errors():
+                in_copy, in_table = _digest(database.find(row_id)), was_in_table
             if in_copy != was_in_table:
                 item = self._original.get(key := pickle.loads(pickled))
-                row = None if item is None else database.row_for(key, item)
+                row = None if item is None else self._row_for(key, item)
                 # A row that was added by hand can have the key of an item, and yet another id.
                 in_table = _digest(row) if row and row.id == row_id else None
             if in_copy == in_table:
@@ -143,10 +153,14 @@ class Verification:
                     (in_copy, in_table, has_changed, number),
                 )
 
+    def _row_for(self, key: Key, item: Item) -> Row:
+        strip(item, self.state.layout.excluded)
+        return self._database.row_for(key, item)
+
     def _read_state(self) -> State:
         if (state := self._bookkeeping.read()) is None:
             raise InputError(
-                f"There is no copy {self._bookkeeping.place}. Check --table and --into, or make "
+                f"There is no copy {self._database.place}. Check --table and --into, or make "
                 "the copy first, by leaving out --verify."
             )
         return state
@@ -154,10 +168,24 @@ class Verification:
     def _refuse_if_backfilling(self) -> None:
         if self.state.is_backfilling:
             raise SourceError(
-                f"The mirror of {self._bookkeeping.place} is backfilling, so the copy can't be "
+                f"The mirror of {self._database.place} is backfilling, so the copy can't be "
                 "judged yet. Try again when that has finished.",
                 code="Backfilling",
             )
+
+
+@contextlib.contextmanager
+def _in_a_temporary_file() -> Iterator[sqlite3.Connection]:
+    """The block must explain the errors of a copy in SQLite, or they are blamed on this file."""
+    try:
+        with contextlib.closing(sqlite3.connect("")) as scratch:
+            yield scratch
+    except sqlite3.Error as error:
+        raise SourceError(
+            f"--verify can't use its temporary file: {error}. The copy isn't at fault. Make room "
+            "in the temporary folder, or choose another with SQLITE_TMPDIR.",
+            code="TemporaryFile",
+        ) from error
 
 
 def _finding(in_copy: bytes | None, in_table: bytes | None, has_changed: bool) -> Finding:

@@ -22,7 +22,7 @@ class Witnesses:
     @classmethod
     def choose(cls, database: Database) -> "Witnesses":
         # A row whose key had to be altered won't do, since its changes come under another key.
-        rows = database.rows(limit=_COUNT)
+        rows = database.page(None, _COUNT)[0]
         return cls({row.id: row.key for row in rows if database.row_for(row.key, {}).id == row.id})
 
     def are_gone(self, database: Database) -> bool:

@@ -108,6 +108,10 @@ class Run(Generic[E]):
                 raise
         self.is_open = True
 
+    def stand_by(self) -> None:
+        """Shows the run as standing by until it first turns, while its host waits for a lock."""
+        self._narrator.tell_of(State.STANDING_BY, self.clock.now())
+
     def begin(self, thread: threading.Thread) -> None:
         """Notes which thread will turn the loop. It must close the run."""
         self.waker.thread = thread
