@@ -6,7 +6,6 @@ test sets one of the attributes that ``Simulator.__init__`` lists, or calls one 
 
 import bisect
 import collections
-import itertools
 import json
 import math
 import time
@@ -21,6 +20,8 @@ from dynapoll.dynamodb.codec import encode_item, to_json_values
 HOUR, DAY = 3600, 86_400
 ITERATOR_LIFE = 900
 PAGE_BYTES = 1 << 20
+UNIT_BYTES = 4096
+BURST_SECONDS = 300
 _HASHES = 1 << 32
 _sequence = attrgetter("sequence")
 
@@ -60,6 +61,30 @@ class Stream:
     turned_off_at: float = math.inf
 
 
+@attrs.define
+class Capacity:
+    """Read units that come at ``rate`` a second, of which an application steadily uses ``used``.
+
+    As in DynamoDB, a read is let in while any units are banked, and may then overdraw them.
+    """
+
+    rate: float
+    most_banked: float
+    banked: float
+    at: float
+    used: float = 0
+    overdrafts: int = 0  # Each would have throttled the application.
+
+    def has_room(self, now):
+        earned = (self.rate - self.used) * (now - self.at)
+        self.banked, self.at = min(self.banked + earned, self.most_banked), now
+        return self.banked > 0
+
+    def spend(self, units):
+        self.banked -= units
+        self.overdrafts += self.banked < 0
+
+
 class Simulator:
     arn_shape = "{table}/stream/{label}"
 
@@ -89,6 +114,12 @@ class Simulator:
         self.ends_shards = True  # Otherwise a closed shard goes on giving iterators.
         self.reads_a_second = self.listings_a_second = math.inf  # More are throttled.
         self.throttled = 0
+        self.latency = 0  # Real seconds that each reply takes, on loopback
+        self.size_factor = 1  # A read counts each item as this many times its size.
+        self.capacity, self._throughput = None, {}  # See ``provision``.
+        self.partitions, self.partition_rate = 1, math.inf  # DynamoDB's rate is 3,000.
+        self.skew_of_segments = 1  # Above 1, the first segments get most of the partition keys.
+        self.scans = []  # The time, segment, total of segments and units of each Scan that worked
         self.ids_tell_time = False  # Whether new shards' ids have their opening time, as AWS's do
         self.calls = collections.Counter()  # By operation
         self._recent = collections.defaultdict(collections.deque)  # Times, by what is limited
@@ -98,6 +129,8 @@ class Simulator:
         self.stream, self._streams = None, {}
         # By place, which is the hash of an item's key and then the key. Scans go in that order.
         self._items, self._places = {}, []
+        self._segments = {}  # By a total of segments, each one's places
+        self._partitions = {}  # By number, its Capacity
         self._last_write = None, None  # Its place, and the item that a stale scan sees there
         # Soon a digit longer, so that comparing them as text goes wrong.
         self._sequence = 10**21 - 60
@@ -106,6 +139,16 @@ class Simulator:
 
     def now(self):
         return self.clock() + self.skew
+
+    def provision(self, units, *, on_demand=False):
+        """Limits reads to this many units a second, and returns the table's ``Capacity``."""
+        self._throughput = {
+            "ProvisionedThroughput": {"ReadCapacityUnits": 0 if on_demand else units},
+            "OnDemandThroughput": {"MaxReadRequestUnits": units if on_demand else -1},
+        }
+        banked = units * BURST_SECONDS
+        self.capacity = Capacity(units, banked, banked, self.now())
+        return self.capacity
 
     # Writes. Each returns its record's sequence number, or None if it has no record.
 
@@ -179,6 +222,7 @@ class Simulator:
             "TableStatus": "ACTIVE",
             "CreationDateTime": self.created_at,
             "ItemCount": len(self._items),
+            **self._throughput,
             "KeySchema": self._key_schema,
             "AttributeDefinitions": [
                 {"AttributeName": name, "AttributeType": kind} for name, kind in self.keys.items()
@@ -197,31 +241,66 @@ class Simulator:
     def _scan(self, request):
         self._check_table(request)
         after = request.get("ExclusiveStartKey")
-        start = bisect.bisect_right(self._places, self._place(after)) if after else 0
-        limit = min(request.get("Limit", math.inf), self.scan_size)
-        segment, segments = request.get("Segment", 0), request.get("TotalSegments", 1)
-        if after and self._segment_of(after, segments) != segment:
+        segment, total = request.get("Segment", 0), request.get("TotalSegments", 1)
+        if not 0 <= segment < total or (after and self._part_of(after, total) != segment):
             raise Refusal("ValidationException")
-        following = itertools.islice(self._places, start, None)
-        ours = (p for p in following if self._segment_of(json.loads(p[1]), segments) == segment)
-        places = list(itertools.islice(ours, limit))
+        ours = self._places_of(segment, total)
+        start = bisect.bisect_right(ours, self._place(after)) if after else 0
+        limit = min(request.get("Limit", math.inf), self.scan_size)
+        places = ours[start : min(start + limit, len(ours))]
         stale = {} if request.get("ConsistentRead") else dict([self._last_write])
-        items = _one_page(stale.get(place, self._items[place]) or "" for place in places)
-        reply = {"Count": len(items), "ScannedCount": len(items)}
+        texts = (stale.get(place, self._items[place]) or "" for place in places)
+        items = _one_page(texts, PAGE_BYTES / self.size_factor)
+        first = json.loads(places[0][1]) if places else None
+        units, reply = self._charge(request, first, sum(map(len, items)))
+        self.scans.append((self.now(), segment, total, units))
+        reply |= {"Count": len(items), "ScannedCount": len(items)}
         # A full page carries a key even if nothing follows it.
         if len(items) == limit or len(items) < len(places):
             reply["LastEvaluatedKey"] = json.loads(places[len(items) - 1][1])
         return _with_list(reply, "Items", filter(None, items))
 
-    def _segment_of(self, key, segments):
-        return zlib.crc32(json.dumps(key[next(iter(self.keys))]).encode()) % segments
+    def _part_of(self, key, total):
+        """Which of ``total`` segments or partitions has the key. Only its partition key counts."""
+        share = zlib.crc32(repr(key[next(iter(self.keys))]).encode()) / _HASHES
+        return int(share**self.skew_of_segments * total)
+
+    def _places_of(self, segment, total):
+        if total == 1:
+            return self._places
+        if total not in self._segments:
+            self._segments[total] = segments = [[] for _ in range(total)]
+            for place in self._places:
+                segments[self._part_of(json.loads(place[1]), total)].append(place)
+        return self._segments[total][segment]
+
+    def _lists_with(self, key):
+        return [self._places, *(s[self._part_of(key, n)] for n, s in self._segments.items())]
+
+    def _charge(self, request, key, size):
+        """Throttles a read at ``key``, or returns its units and what its reply says of them."""
+        units = max(math.ceil(size * self.size_factor / UNIT_BYTES), 1)
+        units /= 1 if request.get("ConsistentRead") else 2
+        limits, now = [self.capacity] if self.capacity else [], self.now()
+        if key and (rate := self.partition_rate) < math.inf:
+            number = self._part_of(key, self.partitions)
+            limits.append(self._partitions.setdefault(number, Capacity(rate, rate, rate, now)))
+        if not all(limit.has_room(now) for limit in limits):
+            self.throttled += 1
+            raise Refusal("ProvisionedThroughputExceededException")
+        for limit in limits:
+            limit.spend(units)
+        if request.get("ReturnConsumedCapacity", "NONE") == "NONE":
+            return units, {}
+        return units, {"ConsumedCapacity": {"TableName": self.name, "CapacityUnits": units}}
 
     def _get_item(self, request):
         self._check_table(request)
         if {name: next(iter(value)) for name, value in request["Key"].items()} != self.keys:
             raise Refusal("ValidationException")
         item = self._items.get(self._place(request["Key"]))
-        return "{}" if item is None else f'{{"Item": {item}}}'
+        reply = self._charge(request, request["Key"], len(item or ""))[1]
+        return json.dumps(reply | ({"Item": json.loads(item)} if item else {}))
 
     def _describe_stream(self, request):
         stream = self._find_stream(request["StreamArn"])
@@ -326,11 +405,13 @@ class Simulator:
             return None
         self._last_write = place, old
         if new is None:
-            del self._items[place], self._places[bisect.bisect_left(self._places, place)]
+            del self._items[place]
+            for places in self._lists_with(wire):
+                del places[bisect.bisect_left(places, place)]
         else:
             self._items[place] = new
-            if old is None:
-                bisect.insort(self._places, place)
+            for places in self._lists_with(wire) if old is None else ():
+                bisect.insort(places, place)
         if not self.stream or self.stream.turned_off_at < math.inf:
             return None
         return self._record(place, old, new, expired)
@@ -428,10 +509,10 @@ def _listed(shard):
     return {"ShardId": shard.id, "SequenceNumberRange": numbers, **parent}
 
 
-def _one_page(texts):
+def _one_page(texts, most=PAGE_BYTES):
     page, size = [], 0
     for text in texts:
-        if (size := size + len(text)) > PAGE_BYTES and page:
+        if (size := size + len(text)) > most and page:
             break
         page.append(text)
     return page

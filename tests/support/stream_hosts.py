@@ -5,6 +5,7 @@ import functools
 import io
 import socket
 import threading
+import time
 
 import boto3
 import botocore.session
@@ -70,6 +71,8 @@ def on_loopback(simulator, before_reply=lambda: None):
             return
         with lock:
             status, headers, body = simulator.answer(exchange.operation, exchange.body)
+        if simulator.latency:
+            time.sleep(simulator.latency)
         before_reply()
         exchange.reply(status, body, headers)
 
