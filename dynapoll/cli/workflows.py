@@ -15,7 +15,7 @@ from dynapoll.cli.foreground import serve_until_signalled
 from dynapoll.commands import flags
 from dynapoll.commands.tail import show
 from dynapoll.config import Config, load_config
-from dynapoll.dynamodb.table import aws_command, describe
+from dynapoll.dynamodb.table import aws_command, describe, init_command
 from dynapoll.dynamodb.target import Table, events_table
 from dynapoll.events import check_workflow_id, to_json
 from dynapoll.terminal.console import Console
@@ -62,7 +62,7 @@ def _describe_stream(table: Table) -> None:
             "Warning: without new images, the event for an insert or a modification has only the "
             "item's keys, so it can't keep a copy of the table up to date. A stream's kind can't "
             "be changed. To replace the stream, which cuts off anything else that reads it, turn "
-            f"it off with this command and then run 'dynapoll init --stream' again:\n  {off}",
+            f"it off with this command and then run '{init_command(table)}' again:\n  {off}",
             "yellow",
         )
 

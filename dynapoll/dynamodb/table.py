@@ -1,14 +1,13 @@
 """Creates a table or turns on its stream, and waits until either is ready to use."""
 
-import shlex
 from typing import Any
 
-from dynapoll._util.text import quoted, without_password
+from dynapoll._util.text import quoted
 from dynapoll.dynamodb import failures
 from dynapoll.dynamodb.codec import Wire
 from dynapoll.dynamodb.request import call
 from dynapoll.dynamodb.retry import call_with_retries, pause
-from dynapoll.dynamodb.target import Table
+from dynapoll.dynamodb.target import Table, command_for
 from dynapoll.errors import SourceError
 
 # How often to check on a table, up to half a second apart. AWS takes some ten seconds to make one.
@@ -163,16 +162,10 @@ def _turn_on_expiry(table: Table, attribute: str) -> None:
 
 def aws_command(table: Table, operation: str, *arguments: str) -> str:
     """Return an AWS CLI command for this table, which a user can paste into a shell."""
-    return _command(table, ["aws", "dynamodb", operation, "--table-name", table.name, *arguments])
+    words = "aws", "dynamodb", operation, "--table-name", table.name, *arguments
+    return command_for(table.connection, *words)
 
 
 def init_command(table: Table) -> str:
     """Return the command that turns on this table's stream."""
-    return _command(table, ["dynapoll", "init", "--stream", "--table", table.name])
-
-
-def _command(table: Table, command: list[str]) -> str:
-    for setting in ("region", "profile", "endpoint_url"):
-        if value := getattr(table.connection, setting):
-            command += ["--" + setting.replace("_", "-"), without_password(value)]
-    return shlex.join(command)
+    return command_for(table.connection, "dynapoll", "init", "--stream", "--table", table.name)

@@ -203,9 +203,10 @@ class TableCursor:
         yield Page(())
 
     def _no_stream(self, table: TableInfo) -> SourceError:
+        name = self.context.table_name
         message = (
-            f"The table {self.context.table_name} has no stream. Turn one on with "
-            f"'{table.init_command}', or create_table(stream=True)."
+            f"The table {name} has no stream. Turn one on with "
+            f"'{table.init_command}', or create_table(table_name={name}, stream=True)."
         )
         return SourceError(message, code=NO_STREAM, permanent=True)
 
