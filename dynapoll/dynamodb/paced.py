@@ -35,6 +35,7 @@ class PacedReads:
                 reply = call_with_retries(table, operation, failures.THROTTLED, **limit | params)
             except SourceError as error:
                 if error.code not in failures.THROTTLED:
+                    pace.end(permit, real_monotonic(), units=0, items=0, size=0)
                     raise
                 if pace.throttled(permit, real_monotonic()) and not self._is_patient:
                     raise

@@ -59,21 +59,25 @@ class ScanPace:
 
     def __init__(self, rate: float, segments: int = 1) -> None:
         self._full_rate = self._rate = min(rate, _SEGMENT_RATE * segments)
+        self._is_capped = self._full_rate < rate
         self._free = self._balance = float(FREE_UNITS)
         self._time = self._halved_at = -math.inf
         self._segment_due = [-math.inf] * segments
         self._units_an_item: float | None = None
         self._throttles = 0
 
-    @property
-    def is_throttled(self) -> bool:
-        """Whether throttling, and not the setting, limits the rate at the moment."""
-        return self._rate < self._full_rate
-
     def due(self, segment: int) -> float:
         """Returns the time from which the segment may send a request. A reply can lower it."""
         paid_at = -math.inf if self._balance >= 0 else self._time - self._balance / self._rate
         return max(paid_at, self._segment_due[segment])
+
+    def held_back_by(self, segment: int, now: float) -> str | None:
+        """Says why the segment must wait. It names ``scan_rate`` only if raising that helps."""
+        if self.due(segment) <= max(now, self._segment_due[segment]):
+            return None
+        if self._rate < self._full_rate:
+            return "throttling"
+        return None if self._is_capped else "scan_rate"
 
     def begin(self, segment: int, now: float) -> Permit:
         self._let_time_pass(now)

@@ -33,7 +33,7 @@ JOIN, ITEMS = "join", "items"
 _LEAST_PAGES_A_WAIT = 4
 # The bytes of scanned pages that may be held or on their way. At the default rate and stream_delay,
 # that is about what is scanned during one wait.
-_BUFFER = 40 * 2**20
+_BUFFER = 56 * 2**20
 # The most seconds that a scan waits for its generation's second to pass. One is normally enough,
 # but quick restarts or a clock that jumps can put the generation further ahead.
 _LONGEST_PAUSE = 5
@@ -57,6 +57,8 @@ class Scanner:
         # The segments that have more to scan, and how many of them are in a request.
         self._open = {n for n, segment in enumerate(backfill.segments) if not segment.is_done}
         self._requests = 0
+        # The others take turns. Or a few neighbours, which may share a partition, get all the rate.
+        self._turns = deque(sorted(self._open))
         # Pages that have yet to wait for the stream, and pages whose wait is over.
         self._scanned: deque[_Held] = deque()
         self._joined: list[_Held] = []
@@ -74,21 +76,27 @@ class Scanner:
         context, backfill, pace = self._context, self._backfill, self._pace
         after = (segment := backfill.segments[number]).after
         while number in self._open:
-            if not self._has_begun or self._is_full():
+            if self._turns[0] != number:
+                yield Wait()
+            elif not self._has_begun or self._is_full():
                 backfill.held_back_by = None
                 yield Wait()
             elif context.now < (due := pace.due(number)):
-                backfill.held_back_by = "throttling" if pace.is_throttled else "scan_rate"
+                backfill.held_back_by = pace.held_back_by(number, context.now)
                 yield Wait(due)
             else:
                 permit = pace.begin(number, context.now)
                 scan = Scan(context.table.keys, after, number, len(backfill.segments), permit.limit)
                 self._requests += 1
+                self._turns.popleft()
+                if self._turns:
+                    yield Rouse([_lane(self._turns[0])])
                 page: ScannedPage | ErrorReply = yield scan
                 self._requests -= 1
                 if isinstance(page, ErrorReply):
                     if pace.throttled(permit, context.now):
                         yield Fail(page.error)
+                    self._turns.append(number)
                     continue
                 pace.end(permit, context.now, page.units, page.count, page.size)
                 if pace.due(number) <= context.now:
@@ -99,6 +107,8 @@ class Scanner:
                 self._page_size = max(page.size, self._page_size // 2)
                 if (after := page.more) is None:
                     self._open.remove(number)
+                else:
+                    self._turns.append(number)
                 del page  # Or this generator would keep its megabytes while it waits.
 
     def _join(self) -> Plan[None]:

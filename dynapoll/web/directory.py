@@ -23,6 +23,7 @@ import attrs
 
 from dynapoll._util.monotonic import real_monotonic
 from dynapoll.config import Config
+from dynapoll.dynamodb.paced import PacedReads
 from dynapoll.errors import DynapollError
 from dynapoll.events import DynamoDbEvent, Key
 from dynapoll.web import messages
@@ -75,6 +76,7 @@ class Directory:
         self._lock = threading.Lock()
         # The scan that is under way or was interrupted, and the workflows that it has found.
         self._scan: WorkflowScan | None = None
+        self._reads = PacedReads(config.scan_rate)
         self._found: set[Key] = set()
         self._entries: dict[Key, _Entry] = {}
         # The workflows to read again. The value is ``afresh``, as given to ``note_change``.
@@ -105,9 +107,9 @@ class Directory:
             if not self._is_scanning and (rescan or (now >= self._scan_due and not self._scan)):
                 # A scan that the user asks for relies on nothing that was read before.
                 self._scan = (
-                    WorkflowScan(self._config)
+                    WorkflowScan(self._config, reads=self._reads)
                     if rescan
-                    else WorkflowScan(self._config, self._searched)
+                    else WorkflowScan(self._config, self._searched, self._reads)
                 )
                 self._scan_due, self._found, self._stream_suffices = -inf, set(), is_streaming
             if not self._is_working:

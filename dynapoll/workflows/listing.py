@@ -93,13 +93,17 @@ class WorkflowScan:
     on with the workflow that failed. Use it from one thread at a time.
 
     ``searched`` is given a workflow's id, and returns the ``searched`` to pass to ``look_up``.
+    Passes that are given the same ``reads`` share one pace, and so get the free units only once.
     """
 
     def __init__(
-        self, config: Config, searched: Callable[[Key], Searched | None] = lambda workflow_id: None
+        self,
+        config: Config,
+        searched: Callable[[Key], Searched | None] = lambda workflow_id: None,
+        reads: PacedReads | None = None,
     ) -> None:
         self._schema = Schema.assumed(config, "")
-        self._searched, self._send = searched, PacedReads(config.scan_rate).call
+        self._searched, self._send = searched, (reads or PacedReads(config.scan_rate)).call
         # The parameters that say where the next Scan starts, or None at the end of the table.
         self._start: Wire | None = {}
 
