@@ -34,7 +34,7 @@ from dynapoll.sinks.foreground import Foreground
 from dynapoll.terminal.console import Console, silence_stdout
 from dynapoll.terminal.times import duration
 
-# The seconds between two reports of progress, to the terminal and to the database.
+# The seconds between two reports of progress to the database.
 _REPORT_EVERY = 0.5
 # The seconds between two checks of the timeout, or of the lock that another mirror holds.
 _CHECK_EVERY = 0.1
@@ -164,7 +164,9 @@ class _Session:
             return
         copy.claim(resync=resync)
         console.note(f"Copying {quoted(self._original.arn.rpartition('/')[2])} to {place}.")
-        foreground = Foreground(on_error=console.backing_off, patience=_REPORT_EVERY)
+        foreground = Foreground(
+            on_error=console.backing_off, on_backfill=console.backfill_bar, patience=_REPORT_EVERY
+        )
         if ends:
             copy.run.finish()
         report_at = real_monotonic() + _REPORT_EVERY
@@ -183,8 +185,6 @@ class _Session:
     def _report_progress(self) -> None:
         copy = self._copy
         copy.beat()
-        if (count := copy.run.stats.backfilled) is not None:
-            self._console.progress(_progress("Backfilling", count, self._original))
         if self._backfills_told < copy.backfills:
             self._backfills_told = copy.backfills
             self._console.note("The backfill has finished, so the copy has every item.")
@@ -205,7 +205,7 @@ def _verify(
     try:
         for finding, key in verification.findings(
             _VERIFY_TIMEOUT if timeout is None else timeout,
-            lambda: console.progress(_progress("Comparing", verification.items, original)),
+            lambda: console.progress(_progress(verification.items, original)),
         ):
             console.progress("")
             counts[finding] += 1
@@ -243,8 +243,8 @@ def _sum_up(
         console.note("To mend it, stop the mirror and run it once with --resync.")
 
 
-def _progress(doing: str, count: int, original: Original) -> str:
+def _progress(count: int, original: Original) -> str:
     """Returns a line of progress, with a percentage while DynamoDB's estimate is plausible."""
     if count > (estimate := original.estimated_items) or not estimate:
-        return f"{doing}: {count:,} items"
-    return f"{doing}: {count:,} of about {estimate:,} items ({count / estimate:.0%})"
+        return f"Comparing: {count:,} items"
+    return f"Comparing: {count:,} of about {estimate:,} items ({count / estimate:.0%})"

@@ -18,7 +18,7 @@ from dynapoll.events import DynamoDbEvent, class_for, is_removal, to_json
 from dynapoll.run.source import StopReason
 from dynapoll.run.stats import Stats
 from dynapoll.sinks.iteration import Iteration
-from dynapoll.terminal.console import Console
+from dynapoll.terminal.console import Console, is_stdout_piped
 from dynapoll.terminal.lines import EventLines
 from dynapoll.terminal.summary import TableSummary, WorkflowSummary
 
@@ -43,6 +43,8 @@ def show(
     view = _View(request, console, filters, envelope)
     foreground = request.foreground(console.backing_off, console.note)
     foreground.on_quiet = view.waiting
+    if not is_stdout_piped():
+        foreground.on_backfill = console.backfill_bar
     run = request.make_run(has_type_filter=filters.types is not None)
     sink = Iteration(run, foreground)
     with serving_metrics(run, request.metrics):

@@ -42,6 +42,8 @@ from dynapoll.sinks.batches import batch_limits
 from dynapoll.sinks.workers import with_workers
 from dynapoll.terminal.console import Console
 
+# The seconds between two lines of a backfill's progress on a terminal.
+_PROGRESS_EVERY = 10
 # What is added to the message of a failure that ends the command.
 _AFTER_A_HANDLER = (
     "The command stops at this event. To have it go on, see the settings 'retries' and "
@@ -168,7 +170,10 @@ class _HandlingCommand(FollowingCommand):
         )
         run.attach(with_workers(run, sink, partial(_closing_connections, run)))
         self.dynapoll = RunHandle(run)
-        turns = request.foreground(partial(_report, console), console.note).turns(run)
+        foreground = request.foreground(partial(_report, console), console.note)
+        # A handler may print at any moment, which would garble a bar that is redrawn.
+        foreground.on_backfill, foreground.backfill_every = console.backfill_line, _PROGRESS_EVERY
+        turns = foreground.turns(run)
         is_printed = getattr(self, "_called_from_command_line", False)
         work = partial(_handle_all, turns, console, is_printed=is_printed)
         with serving_metrics(run, request.metrics), contextlib.closing(turns):

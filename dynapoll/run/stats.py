@@ -22,13 +22,14 @@ class BackfillProgress:
     held_back_by: str | None = None
 
     def __str__(self) -> str:
-        parts = [f"this run has delivered {self.items:,} items"]
+        parts = []
         if self.share is not None:
-            parts.append(f"about {self.share:.0%} is done")
+            parts.append(f"about {int(self.share * 100)}% done")
         if (left := self.seconds_left) is not None:
-            parts.append(f"about {timedelta(seconds=round(left))} is left")
+            parts.append(f"{timedelta(seconds=round(left))} left")
         if self.held_back_by is not None:
-            parts.append(f"{self.held_back_by} holds it back")
+            parts.append(f"held back by {self.held_back_by}")
+        parts.append(f"{self.items:,} item{'s' * (self.items != 1)} in this run")
         return ", ".join(parts)
 
 

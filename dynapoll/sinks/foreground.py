@@ -13,7 +13,7 @@ from dynapoll._util.text import quoted
 from dynapoll.errors import DynapollError, FollowTimeoutError, InputError, ReceiverError
 from dynapoll.run.loop import Run
 from dynapoll.run.narration import log_error
-from dynapoll.run.stats import Stats
+from dynapoll.run.stats import BackfillProgress, Stats
 
 
 @attrs.define(kw_only=True)
@@ -29,12 +29,17 @@ class Foreground:
     on_note: Callable[[str], None] = lambda text: None
     # Called when an interval passes with no event, once a read has worked or while standing by.
     on_quiet: Callable[[Stats], None] | None = None
+    # Is given a running backfill's progress every ``backfill_every`` seconds, and then ``None``.
+    on_backfill: Callable[[BackfillProgress | None], None] | None = None
+    backfill_every: float = 0.5
     # The codes of errors that most likely mean a wrong address if no poll has worked yet.
     fatal_at_first: Set[str] = frozenset()
     # The most seconds that one turn may sleep.
     patience: float = inf
     # The failure of the last save, if the run was left early and so couldn't raise it.
     save_failure: DynapollError | None = attrs.field(default=None, init=False)
+    # When ``on_backfill`` is next due. It is infinite unless a backfill's progress is showing.
+    _progress_at: float = attrs.field(default=inf, init=False)
 
     def __attrs_post_init__(self) -> None:
         timeout, until = self.timeout, self.until
@@ -64,7 +69,9 @@ class Foreground:
             was_left = True
             raise
         finally:
-            if (failure := run.close()) and not was_left:
+            failure = run.close()
+            self._tell_of_backfill(None)
+            if failure and not was_left:
                 raise failure
             if failure:  # After a break, Python would ignore an exception from the generator.
                 self.save_failure = failure
@@ -79,7 +86,7 @@ class Foreground:
         self._ask_until(run)
         events, quiet_at = 0, real_monotonic() + interval
         while True:
-            wake_at = quiet_at if self.until or self.on_quiet else inf
+            wake_at = min(quiet_at if self.until or self.on_quiet else inf, self._progress_at)
             wake_at = wake_at if run.ending else min(wake_at, run.deadline)
             if not run.turn(min(wake_at - real_monotonic(), self.patience)):
                 return has_timed_out
@@ -87,12 +94,19 @@ class Foreground:
             if (now := real_monotonic()) >= run.deadline and not run.ending:
                 has_timed_out = True
                 run.stop()
+            if self.on_backfill and not now < self._progress_at < inf:
+                self._tell_of_backfill(run.source.backfill and run.stats.backfill)
             if (is_quiet := run.ledger.events == events) and now < quiet_at:
                 continue
             events, quiet_at = run.ledger.events, now + interval
             if is_quiet and self.on_quiet and ((stats := run.stats).polls or stats.standing_by):
                 self.on_quiet(stats)
             self._ask_until(run)
+
+    def _tell_of_backfill(self, progress: BackfillProgress | None) -> None:
+        if self.on_backfill and (progress or self._progress_at < inf):
+            self._progress_at = real_monotonic() + self.backfill_every if progress else inf
+            self.on_backfill(progress)
 
     def _ask_until(self, run: Run[Any]) -> None:
         if self.until is not None and check_result(self.until()):

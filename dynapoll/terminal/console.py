@@ -6,6 +6,7 @@ terminal, and not if ``NO_COLOR`` is set or ``TERM`` is ``dumb``.
 
 import os
 import shutil
+import stat
 import sys
 from collections.abc import Iterable
 from typing import Protocol, TypeAlias
@@ -13,9 +14,11 @@ from typing import Protocol, TypeAlias
 import click
 
 from dynapoll.errors import DynapollError
+from dynapoll.run.stats import BackfillProgress
 
 # Printable text, and its colour if it has one. "dim" counts as a colour.
 Cell: TypeAlias = tuple[str, str | None]
+_BAR_WIDTH = 10
 
 
 class Output(Protocol):
@@ -39,6 +42,7 @@ class Console:
     ) -> None:
         self.for_people = out.isatty() and not json
         self._out, self._err = out, err
+        self._shares_terminal = out.isatty()
         self._shows_progress = False
         self._colour = (
             colour and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
@@ -49,10 +53,12 @@ class Console:
         return shutil.get_terminal_size((100, 24)).columns
 
     def text(self, line: str) -> None:
+        self._make_way()
         self._out.write(f"{line}\n")
         self._out.flush()
 
     def line(self, cells: Iterable[Cell]) -> None:
+        self._make_way()
         self._write(self._out, cells)
 
     def note(self, text: str, colour: str = "dim") -> None:
@@ -66,11 +72,24 @@ class Console:
             self._err.write(f"\r{text[: self.width - 1]}\x1b[K")
             self._err.flush()
 
+    def backfill_bar(self, progress: BackfillProgress | None) -> None:
+        """Shows a backfill as the line of progress. ``None`` removes it."""
+        self.progress(_bar(progress, self.width) if progress else "")
+
+    def backfill_line(self, progress: BackfillProgress | None) -> None:
+        """Shows a backfill on a terminal in a line that stays, which other output can't garble."""
+        if progress and self._err.isatty():
+            self.note(_bar(progress, self.width))
+
     def backing_off(self, error: DynapollError) -> None:
         wait = getattr(error, "retry_in", None)
         self.note(
             str(error) if wait is None else f"{error} Trying again in {wait:.4g} s.", "yellow"
         )
+
+    def _make_way(self) -> None:
+        if self._shows_progress and self._shares_terminal:
+            self.progress("")
 
     def _write(self, stream: Output, cells: Iterable[Cell]) -> None:
         parts = (
@@ -79,6 +98,21 @@ class Console:
         )
         stream.write("".join(parts) + "\n")
         stream.flush()
+
+
+def is_stdout_piped() -> bool:
+    """Returns whether another program gets the output, and so may be writing to the terminal."""
+    mode = os.fstat(1).st_mode
+    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
+
+
+def _bar(progress: BackfillProgress, width: int) -> str:
+    text = f"Backfilling: {progress}"
+    if progress.share is not None:
+        text = f"Backfilling [{'#' * int(progress.share * _BAR_WIDTH):-<{_BAR_WIDTH}}] {progress}"
+    while len(text) >= width and ", " in text:  # Cutting a number short would mislead.
+        text = text.rpartition(", ")[0]
+    return text
 
 
 def silence_stdout() -> None:
