@@ -182,7 +182,7 @@ def test_parked_lists_events_and_drop_forgets_only_those_named(write):
     status, said = checkpoint("drop", "place", 1, 1, "--yes")
     assert (status, said.endswith("Dropped 1 parked event, which leaves 2.")) == (0, True)
     write(4)
-    assert (head()["version"], consume()) == (3, [2, 3, 4])
+    assert (head()["version"], consume()) == (4, [2, 3, 4])
 
 
 def test_a_dropped_event_never_comes(write):

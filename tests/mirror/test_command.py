@@ -115,7 +115,7 @@ def test_only_a_terminal_is_shown_the_progress_of_a_backfill(table, on_terminal)
     table.fill(*range(1200))
     status, _, raw = on_terminal("mirror", "copy.db", "--no-follow")
     assert status == 0
-    assert "\rBackfilling: 0 of about 1,200 items (0%)\x1b[K" in raw
+    assert "\rBackfilling [----------] about 0% done, 0 items in this run\x1b[K" in raw
     assert "\r\x1b[K" in raw.partition("The backfill has finished")[0]
     assert "\r" not in catch_up(SqliteCopy("other.db")).output
 

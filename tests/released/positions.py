@@ -168,6 +168,8 @@ def resume(scene, store, dynamodb_url):
     options = {"timeout": 30, "until": lambda: True, "checkpoint": target(scene, store)}
     with world.settings(scene) as settings:
         runs = [list(map(_write_of, follow(*which, **options, **settings))) for _ in range(2)]
+    # Releases up to 0.3.0 scanned in one segment, and their keys are valid in no other.
+    assert {total for _, _, total, _ in world.stream.scans} <= {1}
     return world.expected, *runs
 
 

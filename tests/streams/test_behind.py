@@ -299,7 +299,7 @@ def test_the_log_says_where_a_run_starts_and_why_and_how_a_backfill_goes(simulat
     lines = [message.removeprefix("Polling workflow-events. ") for message in caplog.messages]
     assert lines == [
         "Starting from backfill=True.",
-        "Backfilling: this run has delivered 0 items so far.",
+        "Backfilling: 0 items in this run.",
         "The backfill is complete.",
         "Stopped, because it had caught up and was asked to finish.",
         "Resuming from the checkpoint, so since='5m' is not used. To start elsewhere, use "
@@ -353,7 +353,7 @@ def test_a_backfill_is_told_of_every_thirty_seconds_but_not_by_a_standby(
     clock.advance(20)
     shared.become(Standing.TO_LOAD)
     clock.advance(70)
-    counts = [re.search(r"delivered (\d+)", line)[1] for line in said(caplog) if "so far" in line]
+    counts = [re.search(r"(\d+) item", line)[1] for line in said(caplog) if "this run" in line]
     assert counts == ["0", "1", "1"]
     shared.become(Standing.STANDING_BY)
     assert said(caplog) == ["Standing by until the checkpoint is free…"]

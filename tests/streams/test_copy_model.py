@@ -24,7 +24,7 @@ class CopyStory(Story):
         super().__init__(seed)
         self.server.scan_size = 2
 
-    def new_run(self):
+    def new_run(self, **settings):
         policies = [{"on_failure": "park"}, {"retries": "forever"}, {}]
         config = dynapoll.load_config(
             actions="all",
@@ -33,6 +33,7 @@ class CopyStory(Story):
             max_backoff=1,
             workers=self.chance.choice([1, 2, 16]),
             **self.chance.choice(policies),
+            **settings,
         )
         driver = Driver(
             config, self.store, self, self.chance, backfill=True, has_on_backfilled=True

@@ -202,13 +202,12 @@ def test_the_scan_goes_on_while_earlier_pages_wait_for_the_stream(driven):
 
 
 def test_a_scan_that_is_waiting_for_the_stream_holds_only_so_much(driven, monkeypatch):
-    monkeypatch.setattr("dynapoll.streams.backfill._LEAST_BUFFER", 2_500)
-    monkeypatch.setattr("dynapoll.streams.backfill._MOST_BUFFER", 10_000)
+    monkeypatch.setattr("dynapoll.streams.backfill._BUFFER", 10_000)
     simulator, start = driven
     for key in range(50):
         simulator.put({"workflow_id": "wf", "timestamp": key, "text": "x" * 1000})
     simulator.skew, simulator.scan_size = 60, 1
-    driver = start({"stream_delay": 2}, backfill=True)
+    driver = start({"stream_delay": 2, "scan_rate": 375}, backfill=True)  # One segment
     driver.run(1)
     assert simulator.calls["Scan"] == 10
     driver.run(60)

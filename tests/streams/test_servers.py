@@ -13,6 +13,8 @@ import boto3
 import pytest
 
 import dynapoll
+from dynapoll.streams.reader import Reader
+from dynapoll.streams.requests import Decode, Scan
 from dynapoll.testing import EventRecorder
 from tests.conftest import Table
 from tests.support.servers import eventually
@@ -105,6 +107,37 @@ def test_a_backfill_gives_what_is_older_than_the_stream_and_then_each_write(tabl
         (1, "backfill"),
         (2, "backfill"),
     ]
+
+
+@pytest.mark.parametrize("server", ["moto_table", "ministack_table", "dynalite_table"])
+def test_the_segments_of_a_scan_give_each_item_once_between_them(request, server):
+    """Dynalite has no streams, so this makes a backfill's requests without a run."""
+    keys = {(f"wf-{n % 20}", n) for n in range(40)}
+    request.getfixturevalue(server).put_items({"workflow_id": w, "timestamp": n} for w, n in keys)
+    reader, names, found = Reader(dynapoll.load_config()), ("workflow_id", "timestamp"), []
+    for segment in range(16):
+        after = None
+        while True:
+            page = reader.read(Scan(names, after, segment, 16, 2))
+            found += [
+                (e.workflow_id, e.timestamp) for e in reader.read(Decode(names, page, 1)).events
+            ]
+            if (after := page.more) is None:
+                break
+    assert sorted(found) == sorted(keys)
+
+
+def test_a_backfill_of_many_segments_stops_and_resumes_without_a_repeat(table):
+    items = make(view=None, id="N")
+    for number in range(40):
+        items.put_item(Item={"id": number})
+    dynapoll.create_table(table_name=items.name, stream=True)
+    options, first = {"table_name": items.name, "checkpoint": "place"}, []
+    for event in (loop := dynapoll.follow_table(30, backfill=True, interval=0.01, **options)):
+        first.append(event)
+        if len(first) == 17:
+            loop.stop()
+    assert sorted(event.workflow_id for event in first + read(**options)) == list(range(40))
 
 
 def test_since_leaves_out_what_is_older(table):

@@ -191,7 +191,7 @@ def test_with_keys_only_a_scanned_item_comes_before_the_news_that_it_changed(sim
 
     def write_after_the_scan(operation, body):
         reply = answer(operation, body)
-        if operation == "Scan":
+        if operation == "Scan" and b"number" in reply[2]:
             write(2)
         return reply
 

@@ -24,6 +24,8 @@ SHARD = {"parent": None, "through": 1_800_000_000, "after": "7", "flags": ["begu
         {"shards": {"a": SHARD | {"after": "7a"}}},
         {"shards": {"a": SHARD | {"flags": ["unheard of"]}}},
         {"backfill": {"after": [{"S": "one key of two"}], "early": []}},
+        {"backfill": {"segments": {"1": {"after": None, "done": False}}, "early": []}},
+        {"backfill": {"segments": {"0": {"after": None}}, "early": []}},
         {"ahead": {"no such shard": {"finished_to": "9", "except": {}}}},
         {"shards": {"a": SHARD}, "ahead": {"a": {"finished_to": "9", "except": {"": True}}}},
     ],

@@ -193,7 +193,7 @@ def test_a_scan_does_not_bring_back_an_item_whose_removal_is_unfinished(server, 
 
     def remove_after_the_scan(operation, body):
         reply = answer(operation, body)
-        if operation == "Scan":
+        if operation == "Scan" and b'"a"' in reply[2]:
             server.remove({"workflow_id": "a", "timestamp": 1})
         return reply
 
