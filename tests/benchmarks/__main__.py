@@ -8,6 +8,7 @@ from pathlib import Path
 
 import dynapoll
 from tests.benchmarks import (
+    backfill,
     backlog,
     checkpoints,
     copies,
@@ -48,6 +49,9 @@ ON_DYNALITE = {
     "workers-crashes": workers.crashes,
 }
 GROUPS = ON_DYNALITE | {
+    "backfill-rate": backfill.rate,
+    "backfill-memory": backfill.memory,
+    "backfill-gap": backfill.healing,
     "copy-rate": copies.rate,
     "copy-memory": copies.memory,
     "copy-live": copies.live,
@@ -59,8 +63,6 @@ GROUPS = ON_DYNALITE | {
     "stream-backlog": streams.backlog,
     "stream-subscriptions": streams.subscriptions,
     "stream-shards": streams.many_shards,
-    "stream-backfill": streams.backfill,
-    "stream-backfill-rate": streams.backfill_rate,
     "stream-crashes": streams.crashes,
     "workers-speedup": workers.speedup,
     "workers-live": workers.live,

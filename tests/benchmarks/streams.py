@@ -10,9 +10,6 @@ import sys
 import time
 import venv
 from functools import partial
-from pathlib import Path
-
-import boto3
 
 import dynapoll
 from tests.benchmarks.backlog import FIRST, peak_megabytes
@@ -120,32 +117,6 @@ subscriptions = partial(live, shards=8, delay=0, workflows=10_000, rate=1000)
 many_shards = partial(live, shards=100, delay=0.02, workflows=100, rate=200)
 
 
-def read_backfill(url, count):
-    """Microseconds of CPU an item, and the process's peak megabytes."""
-    list(dynapoll.follow_table(until=lambda: True, endpoint_url=url))  # To warm up.
-    start = time.process_time()
-    events = dynapoll.follow_table(until=lambda: True, backfill=True, endpoint_url=url)
-    assert sum(len(event.data) for event in events) == count * 13
-    return (time.process_time() - start) / count * 1e6, peak_megabytes()
-
-
-def backfill(options):
-    with contextlib.ExitStack() as stack:
-        contestants = {}
-        for count in (round(20_000 * options.size), round(200_000 * options.size)):
-            url = stack.enter_context(serving(serve_stored, count, None))
-            contestants[count] = partial(apart, read_backfill, url, count)
-        runs = interleaved(min(options.rounds, 3), contestants)
-    small_cpu, small_memory = zip(*runs[min(runs)], strict=True)
-    for count, results in runs.items():
-        cpu, memory = zip(*results, strict=True)
-        report(
-            f"{count:,} items",
-            f"{spread(cpu, 1)} µs an item, {spread(ratios(cpu, small_cpu))} times; "
-            f"{spread(memory, 0)} MB, {spread(ratios(memory, small_memory))} times",
-        )
-
-
 def serve_slowly(count):
     """Items that are older than the stream, in pages of 1 MB, at 50 ms a request."""
     simulator = Simulator(view=None)
@@ -156,38 +127,6 @@ def serve_slowly(count):
     with stream_hosts.on_loopback(simulator, partial(time.sleep, 0.05)) as url:
         print(json.dumps(url), flush=True)
         sys.stdin.read()
-
-
-def scan_with_boto3():
-    table, start = boto3.resource("dynamodb").Table("workflow-events"), {}
-    while start is not None:
-        page = table.scan(ConsistentRead=True, **start)
-        yield from page["Items"]
-        start = (last := page.get("LastEvaluatedKey")) and {"ExclusiveStartKey": last}
-
-
-def time_backfill(name, count):
-    """Items a second, from the call to the end, and the process's peak megabytes."""
-    start = time.monotonic()
-    if name == "boto3":
-        items = scan_with_boto3()
-    else:
-        events = dynapoll.follow_table(None, lambda: True, None, "position", True, stream_delay=2)
-        items = (event.data for event in events)
-    assert sum(map(len, items)) == count * 13
-    Path("position").unlink(missing_ok=True)
-    return count / (time.monotonic() - start), peak_megabytes()
-
-
-def backfill_rate(options):
-    count = round(500_000 * options.size)
-    with serving(serve_slowly, count):
-        contestants = {n: partial(apart, time_backfill, n, count) for n in ("boto3", "dynapoll")}
-        runs = interleaved(min(options.rounds, 3), contestants)
-    for name, results in runs.items():
-        rates, memory = zip(*results, strict=True)
-        share = spread(ratios(rates, [rate for rate, _ in runs["boto3"]]))
-        report(name, f"{spread(rates, 0)} a second, {share} times boto3; {spread(memory, 0)} MB")
 
 
 def crashes(options):
