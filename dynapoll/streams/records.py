@@ -92,7 +92,7 @@ def backfill_event(
     item: dict[str, Any], config: Config, keys: KeyNames, generation: int
 ) -> DynamoDbEvent:
     """Returns a scanned item's event. Its id is a hash of the item, so every backfill agrees."""
-    record_id = hashlib.blake2b(_canonical(item).encode(), digest_size=16).hexdigest()
+    record_id = hashlib.blake2b(_canonical(item), digest_size=16).hexdigest()
     return make_table_event(
         config, keys, item, "backfill", None, None, record_id, generation, False
     )
@@ -112,4 +112,16 @@ def _tagged(value: Any) -> object:
     return {"": ["number", f"{value:f}".rstrip("0")]}
 
 
-_canonical = json.JSONEncoder(sort_keys=True, default=_tagged).encode
+_encode = json.JSONEncoder(sort_keys=True, default=_tagged).encode
+_encode_quickly = msgspec.json.Encoder(order="sorted").encode
+_PLAIN_TYPES = frozenset({str, int, bool, type(None)})
+
+
+def _canonical(item: dict[str, Any]) -> bytes:
+    """Returns the JSON that an id is the hash of. Users store ids, so no byte of it may change."""
+    if _PLAIN_TYPES.issuperset(map(type, item.values())):
+        # This takes half the time, and differs only in leaving characters after "~" unescaped.
+        text = msgspec.json.format(_encode_quickly(item), indent=0)
+        if text.isascii() and 0x7F not in text:
+            return text
+    return _encode(item).encode()
