@@ -108,7 +108,7 @@ def _verify(copy: Copy, console: Console, timeout: float | None, is_one_of_many:
         try:
             for finding, key in verification.findings(
                 _VERIFY_TIMEOUT if timeout is None else timeout,
-                lambda: console.progress(_progress("Comparing", verification.items, original)),
+                lambda: console.progress(_progress(verification.items, original)),
             ):
                 console.progress("")
                 counts[finding] += 1
@@ -147,8 +147,8 @@ def _sum_up(
         console.note("To mend it, stop the mirror and run it once with --resync.")
 
 
-def _progress(doing: str, count: int, original: Original) -> str:
+def _progress(count: int, original: Original) -> str:
     """Returns a line of progress, with a percentage while DynamoDB's estimate is plausible."""
     if count > (estimate := original.estimated_items) or not estimate:
-        return f"{doing}: {count:,} items"
-    return f"{doing}: {count:,} of about {estimate:,} items ({count / estimate:.0%})"
+        return f"Comparing: {count:,} items"
+    return f"Comparing: {count:,} of about {estimate:,} items ({count / estimate:.0%})"
