@@ -21,6 +21,7 @@ from dynapoll.config import load_config
 from dynapoll.errors import InputError
 from dynapoll.events import id_text
 from dynapoll.metrics import serve_watches
+from dynapoll.metrics.watch import Watch
 from dynapoll.mirror.database import Database
 from dynapoll.mirror.following import Copy
 from dynapoll.mirror.original import Original
@@ -60,8 +61,10 @@ def mirror(targets: tuple[str, ...], **options: Any) -> int:
         resync, ends = options["resync"], options["resync"] or options["no_follow"]
         sessions = [Session(copy, console, resync=resync, ends=ends) for copy in copies]
         if options["metrics"] is not None:
-            watches = {c.original.name: s.watch for c, s in zip(copies, sessions, strict=True)}
-            stack.enter_context(serve_watches({**watches}, options["metrics"]))
+            watches: dict[str | None, Watch] = {
+                c.original.name: s.watch for c, s in zip(copies, sessions, strict=True)
+            }
+            stack.enter_context(serve_watches(watches, options["metrics"]))
         caught = supervise(sessions, timeout)
     if caught == signal.SIGINT:
         return exits.INTERRUPTED

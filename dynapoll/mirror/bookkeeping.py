@@ -94,9 +94,9 @@ class Bookkeeping:
             )
         if (version := found[0][0]) not in {1, _VERSION}:
             raise CheckpointError(f"The copy {database.place} needs a newer dynapoll.")
-        self._version, layout = version, "layout" if version > 1 else "NULL"
+        self._version, column = version, "layout" if version > 1 else "NULL"
         [(copy_of, checkpoint, is_backfilling, complete_through, layout)] = database.execute(
-            f"SELECT copy_of, checkpoint, is_backfilling, complete_through, {layout} {where}",
+            f"SELECT copy_of, checkpoint, is_backfilling, complete_through, {column} {where}",
             database.table,
         )
         lacks_only_the_server = version == 1 and self._copy_of.startswith(f"{copy_of}, at ")

@@ -17,7 +17,7 @@ MOST_COLUMNS = 500
 # A table whose attributes' names are data could fill the memory with them.
 _MOST_COUNTED = 20_000
 # NULL has no kind, and binary values are stored as Base64 text.
-_KINDS = {
+_KINDS: dict[type, str] = {
     **dict.fromkeys([int, float, Decimal], "number"),
     **dict.fromkeys([str, bytes], "text"),
     **dict.fromkeys([dict, list, set], "json"),
