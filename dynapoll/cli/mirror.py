@@ -88,12 +88,16 @@ def _copies(target: str, options: Mapping[str, Any]) -> list[Copy]:
                 f"{quoted(min(keys))} is a key of {quoted(original.name)}, so it can't be excluded."
             )
         database = database_at(target, into, config.table_name, original.key_types.values())
+        copy = Copy(config, original, database, excluded, into is None)
         for other in copies:
             if other.original.name == original.name:
                 raise InputError(f"--table {quoted(original.name)} is given twice.")
-            if other.database.place.lower() == database.place.lower():
-                raise InputError(f"Two tables would share {database.place}. Name each with --into.")
-        copies.append(Copy(config, original, database, excluded, into is None))
+            if shared := other.names & copy.names:
+                raise InputError(
+                    f"The copies of {quoted(other.original.name)} and {quoted(original.name)} "
+                    f"would both use the name {min(shared, key=len)}. Name each with --into."
+                )
+        copies.append(copy)
     return copies
 
 

@@ -138,6 +138,8 @@ class Bookkeeping:
             elif not database.has_column(_TABLE, "layout"):
                 database.execute(f"ALTER TABLE {self._table} ADD COLUMN layout TEXT")
             if state is None:
+                if database.is_view_ours():  # It belonged to a table that was dropped or renamed.
+                    database.execute(f"DROP VIEW {database.qualified(database.view)}")
                 database.create_table()
                 state = State(layout=Layout(excluded))
             elif self._version < _VERSION:

@@ -6,7 +6,7 @@ end, so that users' own views on them keep working.
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -45,19 +45,31 @@ class Census:
         if len(self._counts) > _MOST_COUNTED:
             self._counts = Counter(dict(self._counts.most_common(_MOST_COUNTED // 2)))
 
-    def new_columns(self, old: Sequence[Column], keys: Collection[str]) -> list[Column]:
-        """Returns the columns to add, however many, and begins a new count. Keys come first."""
+    def new_columns(
+        self, old: Sequence[Column], keys: Sequence[str]
+    ) -> tuple[list[Column], list[str]]:
+        """Returns the columns to add and the attributes that lack room, and begins a new count.
+
+        The keys come first, and then the commonest attributes.
+        """
         counts, self._counts = self._counts, Counter()
         by_kind = Counter[tuple[str, str]]()
         for (attribute, value_type), count in counts.items():
             if value_type in _KINDS:
                 by_kind[attribute, _KINDS[value_type]] += count
+        rank = {key: number for number, key in enumerate(keys)}
         wanted = sorted(
             by_kind.keys() - {(column.attribute, column.kind) for column in old},
-            key=lambda pair: (pair[0] not in keys, -by_kind[pair], pair),
+            key=lambda pair: (rank.get(pair[0], len(keys)), -by_kind[pair], pair),
         )
-        names = _name_all(wanted, old)
-        return [Column(names[pair], *pair) for pair in wanted]
+        room = MOST_COLUMNS - len(old)
+        names = _name_all(fitting := wanted[:room], old)
+        return [Column(names[pair], *pair) for pair in fitting], [a for a, _ in wanted[room:]]
+
+
+def _plain_name(attribute: str) -> str:
+    name = safe_name(attribute)
+    return f"{name}_" if name in RESERVED else name
 
 
 def _name_all(wanted: list[tuple[str, str]], old: Sequence[Column]) -> dict[tuple[str, str], str]:
@@ -72,10 +84,9 @@ def _name_all(wanted: list[tuple[str, str]], old: Sequence[Column]) -> dict[tupl
         return name
 
     # An attribute whose name is safe already keeps it, so "price" isn't displaced by "Price".
-    for attribute, kind in sorted(wanted, key=lambda pair: safe_name(pair[0]) != pair[0]):
+    for attribute, kind in sorted(wanted, key=lambda pair: _plain_name(pair[0]) != pair[0]):
         if attribute not in plain:
-            base = safe_name(attribute)
-            plain[attribute] = names[attribute, kind] = claim(base + "_" * (base in RESERVED))
+            plain[attribute] = names[attribute, kind] = claim(_plain_name(attribute))
     for attribute, kind in wanted:
         if (attribute, kind) not in names:
             names[attribute, kind] = claim(plain[attribute], f"__{kind}")

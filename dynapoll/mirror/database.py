@@ -16,7 +16,7 @@ import msgspec
 from dynapoll._util.text import printable, quoted
 from dynapoll.errors import CheckpointError, SourceError
 from dynapoll.mirror.columns import Column
-from dynapoll.mirror.names import with_suffix
+from dynapoll.mirror.names import view_name
 from dynapoll.mirror.original import Item, Key
 
 # Each copy has a constraint of this name, by which a mirror tells it from somebody else's table.
@@ -85,7 +85,7 @@ class Database(abc.ABC):
 
     @property
     def view(self) -> str:
-        return with_suffix(self.table, "_view")
+        return view_name(self.table)
 
     @property
     def place(self) -> str:

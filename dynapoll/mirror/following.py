@@ -20,7 +20,7 @@ from dynapoll.events import REMOVALS
 from dynapoll.mirror.bookkeeping import Bookkeeping, State
 from dynapoll.mirror.database import Database
 from dynapoll.mirror.exclusions import strip
-from dynapoll.mirror.names import RESERVED
+from dynapoll.mirror.names import RESERVED, view_name
 from dynapoll.mirror.original import Item, Key, Original
 from dynapoll.mirror.view import View
 from dynapoll.run.calls import Calls
@@ -47,11 +47,22 @@ class Copy:
     excluded: frozenset[str]
     has_default_name: bool
 
+    @property
+    def _new_name(self) -> str:
+        """The name of the SQL table, unless there is already a copy under the plain one."""
+        name = self.database.table
+        return f"{name}_items" if self.has_default_name and name in RESERVED else name
+
+    @property
+    def names(self) -> set[str]:
+        """Every name that its table and view may take. It needs no connection."""
+        tables = {self.database.table, self._new_name}
+        return {self.database.qualified(n).lower() for n in (*tables, *map(view_name, tables))}
+
     def connect(self, *, read_only: bool) -> None:
         (database := self.database).connect(read_only=read_only)
-        is_reserved = self.has_default_name and database.table in RESERVED
-        if is_reserved and not database.has_marker(database.table):  # An existing copy keeps it.
-            database.table += "_items"
+        if self._new_name != database.table and not database.has_marker(database.table):
+            database.table = self._new_name
 
     def bookkeeping(self) -> Bookkeeping:
         return Bookkeeping(self.database, self.original.identity)
@@ -166,7 +177,10 @@ class Mirror(Sink):
         if finished is not None:
             self._note(f"The backfill has finished, so {self._database.place} has every item.")
             for path in sorted(self._unmatched):
-                self._note(f"No item has {quoted(path)} to exclude. Check its spelling and case.")
+                self._note(
+                    f"No item of {quoted(self._copy.original.name)} has {quoted(path)} to exclude. "
+                    "Check its spelling and case."
+                )
             self._unmatched.clear()
 
     def _scrub(self) -> None:

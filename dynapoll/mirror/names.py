@@ -25,6 +25,10 @@ def safe_name(text: str) -> str:
     return re.sub("^(?=[0-9]|sqlite_|pg_)", "_", name)[:MOST_BYTES]
 
 
+def view_name(table: str) -> str:
+    return with_suffix(table, "_view")
+
+
 def with_suffix(name: str, suffix: str) -> str:
     """Cuts the name if need be, so that it fits with its suffix."""
     return name.encode()[: MOST_BYTES - len(suffix)].decode(errors="ignore") + suffix

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
@@ -145,9 +144,15 @@ class Sqlite(Database):
     def sweep(self, generation: int) -> None:
         self.execute(f"DELETE FROM {self._quoted} WHERE generation <> $1", generation)
 
-    def scrub(self) -> None:
+    def scrub(self) -> str | None:
         self.execute("VACUUM")
-        self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        [(is_busy, *_)] = self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        if not is_busy:
+            return None
+        return (
+            f"A query is keeping old versions of the rows of {self.place} on disk. To erase them, "
+            "run PRAGMA wal_checkpoint(TRUNCATE) once it has ended."
+        )
 
     def is_view_ours(self) -> bool | None:
         query = "SELECT sql FROM sqlite_master WHERE name = $1 COLLATE NOCASE AND type <> 'trigger'"
@@ -172,11 +177,12 @@ class Sqlite(Database):
     def _value(self, column: Column, keys: Sequence[str]) -> str:
         if (key := self._key_column(column, keys)) is not None:
             return key
-        types = _JSON_TYPES[column.kind]
-        if re.search(r'["\\\x00-\x1f]', column.attribute):  # A path can't name these.
-            name = _literal(column.attribute)
+        # Older versions of SQLite compare a path with the name as the JSON spells it.
+        types, spelled = _JSON_TYPES[column.kind], to_json(column.attribute).decode()
+        if '"' in column.attribute:  # Their paths can't hold a quote at all.
+            name = f"json_extract({_literal(spelled)}, '$')"
             return f"(SELECT value FROM json_each(item) WHERE key = {name} AND type IN ({types}))"
-        path = _literal(f'$."{column.attribute}"')
+        path = _literal(f"$.{spelled}")
         return f"CASE WHEN json_type(item, {path}) IN ({types}) THEN json_extract(item, {path}) END"
 
     def page(self, after: Any, limit: int) -> tuple[list[Row], Any]:
@@ -209,7 +215,7 @@ class Sqlite(Database):
 
 
 def _literal(text: str) -> str:
-    return "'" + text.replace("'", "''").replace("\0", "' || char(0) || '") + "'"
+    return "'" + text.replace("'", "''") + "'"
 
 
 def _columns(key: Key) -> Key:

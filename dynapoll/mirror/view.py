@@ -30,7 +30,9 @@ class View:
 
     def begin(self, columns: list[Column] | None, *, is_empty: bool) -> None:
         self.columns, self._is_counting = columns, columns is not None or is_empty
-        self._due = inf if columns is None else -inf
+        # Replacing a view waits for its readers, so one that has every column is left alone.
+        if columns and not self._database.has_column(self._database.view, columns[-1].name):
+            self._due = -inf
 
     def see(self, items: Iterable[Item]) -> None:
         if self._is_counting:
@@ -46,22 +48,22 @@ class View:
             self._is_counting = True
         if old is None:  # An empty table still has its keys.
             self._census.count([dict(zip(self._keys, self._database.example_keys, strict=True))])
-        new = self._census.new_columns(old or [], self._keys)
-        room = MOST_COLUMNS - len(old or [])
-        if len(new) > room and not self._has_said_full:
+        new, left_out = self._census.new_columns(old or [], self._keys)
+        if left_out and not self._has_said_full:
             self._has_said_full = True
             self._note(
                 f"The view {quoted(self._database.view)} stops at {MOST_COLUMNS} columns, so it "
-                f"lacks {quoted(new[room].attribute)} and any others. They are in the table's item."
+                f"lacks {quoted(left_out[0])} and any others. They are in the table's item."
             )
-        if new := new[:room]:
+        if new:
             self.columns, self._due = [*(old or []), *new], -inf
             first_kinds = {column.attribute: column.kind for column in reversed(self.columns)}
             for name, attribute, kind in new:
                 if kind != first_kinds[attribute]:
                     self._note(
                         f"Some values of {quoted(attribute)} are {kind}, and not "
-                        f"{first_kinds[attribute]}. The view has those in the column {name}."
+                        f"{first_kinds[attribute]}. The view {quoted(self._database.view)} has "
+                        f"those in the column {name}."
                     )
 
     def publish(self, *, is_last_chance: bool = False) -> None:
