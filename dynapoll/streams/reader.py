@@ -231,8 +231,8 @@ class Reader:
         page, config = request.page, self._config
         try:
             items = page_of(self._table, page.undecoded)[0]
-            keys, generation = request.keys, request.generation
-            events = [records.backfill_event(item, config, keys, generation) for item in items]
+            keys, generation, ids = request.keys, request.generation, request.needs_ids
+            events = [records.backfill_event(item, config, keys, generation, ids) for item in items]
         except (SourceError, KeyError):
             # Raising would have the run retry, and decoding the same bytes again can't help.
             return requests.ErrorReply(

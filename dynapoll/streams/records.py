@@ -89,10 +89,10 @@ def record_event(
 
 
 def backfill_event(
-    item: dict[str, Any], config: Config, keys: KeyNames, generation: int
+    item: dict[str, Any], config: Config, keys: KeyNames, generation: int, has_id: bool = True
 ) -> DynamoDbEvent:
     """Returns a scanned item's event. Its id is a hash of the item, so every backfill agrees."""
-    record_id = hashlib.blake2b(_canonical(item), digest_size=16).hexdigest()
+    record_id = hashlib.blake2b(_canonical(item), digest_size=16).hexdigest() if has_id else ""
     return make_table_event(
         config, keys, item, "backfill", None, None, record_id, generation, False
     )

@@ -112,6 +112,7 @@ class Decode:
     keys: KeyNames
     page: ScannedPage
     generation: int
+    needs_ids: bool = True
 
 
 @attrs.frozen

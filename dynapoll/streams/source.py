@@ -54,12 +54,16 @@ class TableSource(Source[DynamoDbEvent]):
         *,
         has_on_backfilled: bool = False,
         has_type_filter: Callable[[], bool] = lambda: False,
+        needs_ids: bool = True,
     ) -> None:
         """Raises ``InputError`` if ``since`` or ``backfill`` is wrong. Makes no request.
 
         ``on_partition_type`` is called with the partition key's type (S, N or B) once the table has
         been described. ``has_type_filter`` says whether any consumer has given ``event_types``.
+        Without ``needs_ids``, a backfill's events have an empty ``record_id``, which saves much
+        CPU. That suits only a lone sink whose events are never parked.
         """
+        self._needs_ids = needs_ids
         self._has_on_backfilled = has_on_backfilled
         self._has_type_filter = has_type_filter
         self._on_partition_type = on_partition_type
@@ -123,7 +127,7 @@ class TableSource(Source[DynamoDbEvent]):
         if isinstance(step, Pause):
             return Read(lambda: None, plan.answer, is_poll=False, delay=step.seconds, is_local=True)
         if isinstance(step, Decode):
-            decode = partial(self._reader.read, step)
+            decode = partial(self._reader.read, attrs.evolve(step, needs_ids=self._needs_ids))
             return Read(decode, plan.answer, is_poll=False, is_local=True)
         request, is_poll = partial(self._read, step), isinstance(step, GetRecords)
         read = self._reads.read(
