@@ -7,6 +7,7 @@ no message here quotes it.
 
 import collections
 import contextlib
+import gc
 import signal
 import sys
 from collections.abc import Mapping
@@ -65,6 +66,9 @@ def mirror(targets: tuple[str, ...], **options: Any) -> int:
                 c.original.name: s.watch for c, s in zip(copies, sessions, strict=True)
             }
             stack.enter_context(serve_watches(watches, options["metrics"]))
+        # A backfill makes objects by the page, and the collector would look at each several times.
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(10_000)
         caught = supervise(sessions, timeout)
     if caught == signal.SIGINT:
         return exits.INTERRUPTED

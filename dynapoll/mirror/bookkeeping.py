@@ -5,7 +5,7 @@ holds the mirror's checkpoint, so that the position and the items can commit tog
 """
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 import attrs
 import msgspec
@@ -14,6 +14,7 @@ from dynapoll._util.text import printable, quoted
 from dynapoll.errors import CheckpointError, InputError, SourceError
 from dynapoll.mirror.columns import Column
 from dynapoll.mirror.database import Changes, Database
+from dynapoll.mirror.original import Key
 from dynapoll.mirror.witnesses import Witnesses
 
 # The version of this table's row, and of the layout of the copy that the row describes. Version 1
@@ -154,7 +155,11 @@ class Bookkeeping:
         return state, is_empty
 
     def commit(
-        self, changes: Changes, finished: int | None, make_state: Callable[[], State]
+        self,
+        changes: Changes,
+        finished: int | None,
+        make_state: Callable[[], State],
+        new: Set[Key] = frozenset(),
     ) -> State:
         """Stores the changes and the state that follows them in one transaction.
 
@@ -166,7 +171,7 @@ class Bookkeeping:
             if is_emptied := witnesses.are_gone(database):
                 state = State(layout=self._state.layout)
             else:
-                database.write(changes)
+                database.write(changes, new)
                 witnesses = witnesses.after(changes, database)
                 if finished is not None:
                     database.sweep(finished)

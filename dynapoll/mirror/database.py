@@ -7,7 +7,7 @@ row of every item that exists, so a row that it leaves with another generation i
 import abc
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from decimal import Context, Decimal
 from typing import Any, NamedTuple, TypeAlias
 
@@ -225,8 +225,11 @@ class Database(abc.ABC):
         """Creates the copy's empty table, with its indexes and ``MARKER``."""
 
     @abc.abstractmethod
-    def write(self, changes: Changes) -> None:
-        """Inserts, replaces or deletes the row for each key. Call it inside a transaction."""
+    def write(self, changes: Changes, new: Set[Key] = frozenset()) -> None:
+        """Inserts, replaces or deletes the row for each key. Call it inside a transaction.
+
+        The keys in ``new`` probably have no rows yet. That affects only the speed.
+        """
 
     @abc.abstractmethod
     def page(self, after: Any, limit: int) -> tuple[list[Row], Any]:

@@ -90,7 +90,7 @@ class Mirror(Sink):
         config = attrs.evolve(copy.config, **_SETTINGS)  # type: ignore[arg-type]
         self._position, self._bookkeeping = _Position(copy.database.place), copy.bookkeeping()
         self._view = View(copy.database, list(copy.original.key_types), note)
-        source = TableSource(config, backfill=True, has_on_backfilled=True)
+        source = TableSource(config, backfill=True, has_on_backfilled=True, needs_ids=False)
         self.run = Run(source, config, self._position, calls=calls)
         self.run.attach(self)
         # The copy's state as it was last committed.
@@ -99,6 +99,9 @@ class Mirror(Sink):
         self._changes: dict[Key, tuple[Item, int | None] | None] = {}
         self._finished: int | None = None
         self._generation: int | None = None
+        # While a backfill fills a copy that was empty, the keys that it has given since the last
+        # commit. They should have no rows yet.
+        self._new: set[Key] | None = None
         # If this run makes a whole backfill, the excluded paths that have matched nothing yet.
         self._unmatched: set[str] = set()
 
@@ -107,11 +110,12 @@ class Mirror(Sink):
         state, is_empty = self._bookkeeping.claim(self._copy.excluded, start_over=resync)
         self._state, self._position.text = state, state.checkpoint
         self._view.begin(state.layout.columns, is_empty=is_empty)
+        self._new = set() if is_empty else None
         if state.checkpoint is None:
             self._unmatched = set(state.layout.excluded)
 
     def take(self, batch: Batch) -> Outcome:
-        changes, excluded = self._changes, self._state.layout.excluded
+        changes, new, excluded = self._changes, self._new, self._state.layout.excluded
         for entry in batch.entries:
             event = entry.event
             key = event.workflow_id, event.timestamp
@@ -129,11 +133,13 @@ class Mirror(Sink):
                 self._generation = event.generation
             if excluded:
                 self._unmatched.difference_update(strip(event.data, excluded))
+            if new is not None and event.action == "backfill":
+                new.add(key)
             changes[key] = None if event.action in REMOVALS else (event.data, event.generation)
         return Call.HANDLED
 
     def backfilled(self, generation: int) -> Outcome:
-        self._finished = generation
+        self._finished, self._new = generation, None
         return Call.HANDLED
 
     def commit(self, save: Save) -> None:
@@ -152,11 +158,13 @@ class Mirror(Sink):
         if self.run.life.is_abandoned:  # The next run reads again what is unsaved.
             return
         changes, finished, self._changes, self._finished = self._changes, self._finished, {}, None
+        new = self._new or set()
+        self._new = None if self._new is None else set()
         self._view.see(change[0] for change in changes.values() if change)
         try:
             with self._database.explaining_errors():
                 next_state = partial(self._next_state, has_backfilled=finished is not None)
-                self._state = self._bookkeeping.commit(changes, finished, next_state)
+                self._state = self._bookkeeping.commit(changes, finished, next_state, new)
                 self._view.publish(is_last_chance=is_last)
                 if self._state.layout.must_scrub and not self._state.is_backfilling:
                     self._scrub()

@@ -6,7 +6,7 @@ import re
 import secrets
 import select
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
 
 import psycopg
@@ -62,6 +62,7 @@ _SWEEP_PAGES = 256
 # entry's headers, and for a number.
 _LONGEST_INDEXED = 2600
 _KEYS_INDEX = "dynapoll_keys_"
+_COLUMNS = "(partition_key, sort_key, item, generation, key_hash)"
 # For each kind of column, what jsonb_typeof answers, and the SQL for a value of that kind.
 _FROM_ITEM = {
     "number": ("'number'", "(item -> {})::numeric"),
@@ -268,28 +269,60 @@ class Postgres(Database):
             self._quoted,
             _KEYS_INDEX,
         ):
-            self.execute(f"DROP INDEX {index}")
+            # Under a time limit, a large copy could never get past this item.
+            self.execute("SET LOCAL statement_timeout = 0")
             # Even one text key can be too long, once its NULs are replaced. SP-GiST has no limit.
             for column, kind in zip(KEY_COLUMNS, self._key_types, strict=False):
-                method = "spgist" if kind == "S" else "btree"
-                self.execute(f"CREATE INDEX ON {self._quoted} USING {method} ({column})")
+                if not self._has_index(column, method := "spgist" if kind == "S" else "btree"):
+                    self.execute(f"CREATE INDEX ON {self._quoted} USING {method} ({column})")
+            self.execute(f"DROP INDEX {index}")  # This keeps queries out, so it comes last.
 
-    def write(self, changes: Changes) -> None:
+    def _has_index(self, column: str, method: str) -> bool:
+        """A copy of version 1 was made with an index for each key."""
+        found = self.execute(
+            "SELECT 1 FROM pg_index WHERE indrelid = to_regclass($1) "
+            "AND pg_get_indexdef(indexrelid) LIKE $2",
+            self._quoted,
+            f"% USING {method} ({column})",
+        )
+        return bool(found)
+
+    def write(self, changes: Changes, new: Set[Key] = frozenset()) -> None:
         if gone := [_hash(key) for key, change in changes.items() if change is None]:
             self.execute(f"DELETE FROM {self._quoted} WHERE key_hash = ANY($1)", gone)
+        rows = {key: change for key, change in changes.items() if change}
+        if any(map(_is_too_long, rows)):
+            self._index_keys_apart()
+        if new and self._copy_in(row for row in rows.items() if row[0] in new):
+            rows = {key: change for key, change in rows.items() if key not in new}
         # The rows go as one JSON document, which takes far less time than a parameter for each.
-        if rows := [(*key, *change, _hash(key)) for key, change in changes.items() if change]:
-            if any(map(_is_too_long, changes)):
-                self._index_keys_apart()
+        if rows:
             partition_key, sort_key, *_ = (*map(_FROM_JSON.__getitem__, self._key_types), "{}")
             self.execute(
-                f"INSERT INTO {self._quoted} (partition_key, sort_key, item, generation, key_hash) "
+                f"INSERT INTO {self._quoted} {_COLUMNS} "
                 f"SELECT {partition_key.format('r ->> 0')}, {sort_key.format('r ->> 1')}, r -> 2, "
                 "(r ->> 3)::bigint, decode(r ->> 4, 'base64') "
                 "FROM jsonb_array_elements($1::jsonb) AS r ON CONFLICT (key_hash) "
                 "DO UPDATE SET item = excluded.item, generation = excluded.generation",
-                _json_without_nul(rows),
+                _json_without_nul([(*key, *change, _hash(key)) for key, change in rows.items()]),
             )
+
+    def _copy_in(self, rows: Iterable[tuple[Key, tuple[Item, int | None]]]) -> bool:
+        """Adds the rows with COPY, which the server works on while we encode the next ones.
+
+        Adds none, and returns False, if one is there already or row-level security forbids COPY.
+        """
+        with (
+            contextlib.suppress(errors.UniqueViolation, errors.FeatureNotSupported),
+            self._db.transaction(),
+        ):
+            with self._db.cursor().copy(f"COPY {self._quoted} {_COLUMNS} FROM STDIN") as copy:
+                for key, (item, generation) in rows:
+                    copy.write_row(
+                        (*map(_without_nul, key), _json_without_nul(item), generation, _hash(key))
+                    )
+            return True
+        return False
 
     def sweep(self, generation: int) -> None:
         [(pages,)] = self.execute(
@@ -355,8 +388,7 @@ class Postgres(Database):
         return next(map(_row, self.execute(f"{self._select} WHERE key_hash = $1", row_id)), None)
 
     def row_for(self, key: Key, item: Item) -> Row:
-        columns = (part.replace("\0", "\ufffd") if isinstance(part, str) else part for part in key)
-        return _row((_hash(key), *columns, _json_without_nul(item)))
+        return _row((_hash(key), *map(_without_nul, key), _json_without_nul(item)))
 
     @property
     def _select(self) -> str:
@@ -384,6 +416,10 @@ def _hash(key: Key) -> bytes:
     The keys are hashed before any NUL is replaced, so two different keys never share a row.
     """
     return hashlib.sha256(to_json((normalised(key[0]), normalised(key[1])))).digest()
+
+
+def _without_nul(part: object) -> object:
+    return part.replace("\0", "\ufffd") if isinstance(part, str) else part
 
 
 def _json_without_nul(value: object) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -126,7 +126,7 @@ class Sqlite(Database):
             f"PRIMARY KEY ({self._primary_key}), CONSTRAINT {MARKER} CHECK (generation >= 0))"
         )
 
-    def write(self, changes: Changes) -> None:
+    def write(self, changes: Changes, new: Set[Key] = frozenset()) -> None:
         self._db.executemany(
             f"DELETE FROM {self._quoted} WHERE partition_key = ? AND sort_key IS ?",
             (_columns(key) for key, change in changes.items() if change is None),
