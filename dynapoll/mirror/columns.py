@@ -40,8 +40,11 @@ class Census:
         self._counts = Counter[tuple[str, type]]()
 
     def count(self, items: Iterable[Item]) -> None:
-        pairs = (zip(item, map(type, item.values()), strict=True) for item in items)
-        self._counts.update(itertools.chain.from_iterable(pairs))
+        # Most items are alike, so it is quicker to count their shapes first.
+        shapes = Counter((tuple(item), tuple(map(type, item.values()))) for item in items)
+        for shape, count in shapes.items():
+            for pair in zip(*shape, strict=True):
+                self._counts[pair] += count
         if len(self._counts) > _MOST_COUNTED:
             self._counts = Counter(dict(self._counts.most_common(_MOST_COUNTED // 2)))
 
