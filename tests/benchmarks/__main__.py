@@ -59,6 +59,7 @@ GROUPS = ON_DYNALITE | {
     "backfill-gap": backfill.healing,
     "copy-rate": copies.rate,
     "copy-memory": copies.memory,
+    "copy-tables": copies.quiet_tables,
     "copy-live": copies.live,
     "copy-crashes": copies.crashes,
     "feed-delay": feed_live.delay,

@@ -117,18 +117,6 @@ subscriptions = partial(live, shards=8, delay=0, workflows=10_000, rate=1000)
 many_shards = partial(live, shards=100, delay=0.02, workflows=100, rate=200)
 
 
-def serve_slowly(count):
-    """Items that are older than the stream, in pages of 1 MB, at 50 ms a request."""
-    simulator = Simulator(view=None)
-    for number in range(count):
-        simulator.put(sample_item(f"wf-{number % 100}", FIRST + number))
-    simulator.turn_on(shards=4)
-    simulator.scan_size = count
-    with stream_hosts.on_loopback(simulator, partial(time.sleep, 0.05)) as url:
-        print(json.dumps(url), flush=True)
-        sys.stdin.read()
-
-
 def crashes(options):
     writes, rollovers, kills = (max(round(n * options.size), 1) for n in (200_000, 50, 20))
     damage = crash_run(writes, rollovers, kills)
