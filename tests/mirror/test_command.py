@@ -62,7 +62,7 @@ def test_a_password_is_never_printed_or_made_into_a_file(table, tmp_path, argume
         (["a.db", "--into", "é" * 32], 2, "1 to 63 bytes"),
         (["a.db", "--into", " "], 2, "1 to 63 bytes"),
         (["a.db", "--into", "a\n"], 2, "no control characters"),
-        (["a.db", "--into", "public.orders"], 2, "without a schema"),
+        (["a.db", "--into", "public.orders"], 2, "SQLite has no schemas"),
         (["a.db", "--verify", "--resync"], 2, "can't go with --resync"),
         (["a.db", "--table", "absent"], 3, "'absent'"),
         (["absent/a.db"], 3, "Can't use absent/a.db"),

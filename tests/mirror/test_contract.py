@@ -162,7 +162,7 @@ def test_rows_that_fail_to_commit_come_again(table, copy):
     table.remove(item(1)), table.fill(2, 3)
     failed = mirror(copy.target, "--no-follow")
     assert (failed.exit_code, copy.items()) == (3, [item(1)])
-    assert failed.stderr.splitlines()[-1].startswith("dynapoll: Can't use ")
+    assert failed.stderr.splitlines()[-1].startswith("dynapoll: An index or constraint ")
     copy.query("DROP INDEX one_row")
     catch_up(copy)
     assert copy.items() == [item(2), item(3)]
@@ -228,7 +228,7 @@ def test_resync_mends_a_copy_and_a_dropped_table_is_made_again(table, copy):
     table.remove(item(3))
     assert mirror(copy.target, "--resync").exit_code == 0
     assert copy.items() == [item(1), item(2)]
-    copy.query("DROP TABLE workflow_events")
+    copy.query("DROP TABLE workflow_events" + " CASCADE" * copy.is_postgres)
     catch_up(copy)
     assert copy.items() == [item(1), item(2)]
 

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import json
 import signal
@@ -6,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from dynapoll._util.files import FileLock
 from tests.mirror.conftest import await_line, catch_up, item, mirror
 from tests.support.copies import PostgresCopy, SqliteCopy
 from tests.support.servers import eventually
@@ -114,12 +116,10 @@ def test_a_mirror_that_cannot_read_the_stream_does_not_pass_for_caught_up(table,
 @pytest.fixture
 def scripted(table):
     """A copy of one item whose mirror seems to be running, and always to have caught up."""
-    fcntl = pytest.importorskip("fcntl")
     table.fill(1, n="right")
     catch_up(copy := SqliteCopy("copy.db"))
     copy.query("UPDATE dynapoll_mirrors SET complete_through = complete_through + 3600")
-    with Path("copy.db-workflow_events.lock").open() as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with contextlib.closing(FileLock(Path("copy.db-workflow_events"), wait=False)):
         yield copy
 
 

@@ -41,6 +41,10 @@ class Cluster:
         """As in a crash: sessions are cut off, and the next start recovers."""
         self._run("pg_ctl", "stop", "-m", "immediate")
 
+    def become_replica(self):
+        Path(self._folder, "data/standby.signal").touch()
+        self._run("pg_ctl", "restart", "-l", f"{self._folder}/data/log")
+
     def query(self, sql):
         import psycopg
 
