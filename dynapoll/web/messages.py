@@ -73,7 +73,7 @@ def of_workflow(workflow: WorkflowInfo, config: Config) -> dict[str, Any]:
         "start": time_in(workflow.first, config),
         "end": time_in(workflow.last, config),
         "type": (event.event_type or "")[:_SUMMARY_LENGTH],
-        "error": " ".join(take_errors(dict(event.data)))[:_SUMMARY_LENGTH],
+        "error": " ".join(take_errors(dict(event.data))),  # Whole, for the filter.
     }
 
 

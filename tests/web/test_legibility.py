@@ -21,7 +21,8 @@ def is_whole(scope, text):
     found = scope.get_by_text(text).first
     expect(found).to_be_in_viewport(ratio=0.99)
     return found.evaluate(
-        "text => text.scrollWidth <= text.clientWidth && text.scrollHeight <= text.clientHeight + 1"
+        """text => [text, ...text.children].every((part) =>
+            part.scrollWidth <= part.clientWidth && part.scrollHeight <= part.clientHeight + 1)"""
     )
 
 

@@ -34,8 +34,10 @@ def test_a_row_stays_put_as_calls_arrive_and_in_an_outage(
     page.goto(make_viewer().url("wf"))
     expect(page.locator("#event-count")).to_have_text("100")
     scroll(page, "events", 28 * 20)
-    row = page.get_by_title(f"{START + 37}")
+    row = page.get_by_title(f"{START + 25}")
     place = top_of(row)
+    dynalite_table.put_items(calls([0]))
+    page.get_by_role("button", name="Show the timeline").click()
     for count in 1, 20:
         dynalite_table.put_items(calls(range(count)))
         expect(page.get_by_title(f"step{count - 1}")).to_be_in_viewport()

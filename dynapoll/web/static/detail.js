@@ -1,6 +1,6 @@
 // The chosen event's whole item, field by field. For an event of a span, the span's others too.
 
-import { byId, clockTime, dateAndTime, element, setText, STRINGS } from "./page.js";
+import { byId, clockTime, dateAndTime, element, idElement, STRINGS } from "./page.js";
 
 const TOKENS = new RegExp(`${STRINGS.source}|[^\\s",:[\\]{}]+|[[\\]{}]`, "g");
 // A longer map or list starts folded: an element for each of its values could take seconds.
@@ -12,9 +12,9 @@ let shown = [];
 export function showDetail(events) {
   const [chosen] = events;
   byId("detail").hidden = !chosen;
-  setText("detail-title", chosen ? chosen.call || chosen.type || chosen.key : "");
   // When a call ends, its end is added below. That keeps the reader's selection and focus.
   if (chosen !== shown[0] || !shown.every((event) => events.includes(event))) {
+    byId("detail-title").replaceChildren(idElement("", chosen ? chosen.call || chosen.type || chosen.key : ""));
     byId("items").replaceChildren();
     byId("items").scrollTop = 0;
     shown = [];

@@ -3,7 +3,7 @@
 import { GONE, LONGEST_SILENCE_MS } from "./connection.js";
 import {
   addressOf, byId, compare, countOf, dateAndTime, dateWords, duration, element, hasWords,
-  keepInAddress, lasted, pause, remember, setText,
+  idElement, keepInAddress, lasted, pause, remember, setText,
 } from "./page.js";
 import { Rows } from "./rows.js";
 
@@ -22,6 +22,7 @@ export async function open(address, signal) {
   rows = new Rows(byId("workflows"), { name: "workflows", keyOf: ({ id }) => id, draw, signal });
   filter.oninput = stateFilter.onchange = () => {
     keepInAddress({ filter: filter.value, state: stateFilter.value });
+    rows.point(null);
     rows.toNewest();
     show();
   };
@@ -99,21 +100,25 @@ const took = ({ state, start, end }) => lasted(start, end, state === "running" ?
 function searchable(workflow) {
   const { id, state, first, start, type, error } = workflow;
   workflow.text ??= `${id} ${state} ${type} ${error} ${dateWords(start) || first}`.toLowerCase();
-  return `${workflow.text} ${took(workflow)}`;
+  return `${workflow.text} ${took(workflow)} ${quietFor(workflow)}`;
+}
+
+function quietFor({ state, end }) {
+  const isQuiet = ["running", "unknown"].includes(state) && end !== null && heardAt - end > 60;
+  return isQuiet ? `${duration(heardAt - end)} ago ` : "";
 }
 
 function draw(row, workflow) {
-  const { id, state, first, start, end, type, error } = workflow;
-  const isQuiet = (state === "running" || isUnknown(workflow)) && end !== null && heardAt - end > 60;
-  const quiet = element("span", "dim", isQuiet ? `${duration(heardAt - end)} ago ` : "");
+  const { id, state, first, start, type, error } = workflow;
+  const quiet = element("span", "dim", quietFor(workflow));
   Object.assign(row, { className: "row workflow", href: addressOf({ workflow: id }), title: id });
   const badge = element("span", `badge ${state}`, state);
   if (isUnknown(workflow)) badge.title = "Its latest events have no ending. Open it to read them all.";
   row.replaceChildren(
     element("span", "state", badge),
-    element("span", "name", id),
-    element("span", "last", type, " ", quiet, element("span", "wrong", error)),
-    element("span", "when dim", start === null ? first : dateAndTime(start)),
+    idElement("name", id),
+    element("span", "last", type, " ", quiet, element("span", "wrong", error.slice(0, 300))),
+    start === null ? idElement("when dim", first) : element("span", "when dim", dateAndTime(start)),
     element("span", "number", took(workflow)),
   );
 }

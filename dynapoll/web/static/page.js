@@ -12,6 +12,14 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+/** Text that loses its middle if it doesn't fit, since ids tend to differ at the end. */
+export function idElement(className, id) {
+  // The end is up to 12 characters. It doesn't start beside a space, which wouldn't be drawn.
+  const split = id.match(/(?<=.{7}\S)[^\s\p{M}].{0,11}$/su)?.index ?? id.length;
+  const parts = [element("span", "", id.slice(0, split)), element("span", "end", id.slice(split))];
+  return element("span", `id ${className}`, ...parts);
+}
+
 /** Leaves text that is right alone, so that it stays selected and isn't announced again. */
 export function setText(id, text) {
   if (byId(id).textContent !== text) byId(id).textContent = text;
@@ -35,19 +43,35 @@ export const compare = (one, other) => (one < other ? -1 : one > other ? 1 : 0);
 
 const monthFormat = new Intl.DateTimeFormat(undefined, { month: "short" });
 const MONTH = Array.from({ length: 12 }, (_, month) => monthFormat.format(new Date(2000, month)));
-const ANY_MONTH = `(?<![a-z])(?:${MONTH.join("|")})(?![a-z])`;
-const DAY = new RegExp(`\\b\\d\\d?\\.? ${ANY_MONTH}|${ANY_MONTH} \\d\\d?\\b`, "gi");
+const MONTH_WORDS = MONTH.map((month) => month.toLowerCase().replace(/\.$/, ""));
 
 /**
  * A test for text that has every word of the filter, in any letter case.
- * A day such as "2 Jan" counts as one word, or it would match all of January 2026.
+ *
+ * "2 Jan" mustn't match all of January 2026. So of the numbers on either side of a month, one must
+ * be found whole, and next to a word that it was typed next to. `dateWords` has both orders.
  */
 export function hasWords(filter) {
-  const days = filter.toLowerCase().match(DAY) ?? [];
-  const words = filter.toLowerCase().split(/\s+/);
+  const words = filter.toLowerCase().trim().split(/\s+/);
+  const days = [];
+  words.forEach((word, month) => {
+    if (!MONTH_WORDS.includes(word.replace(/[.,]$/, ""))) return;
+    words[month] = word.replace(/[.,]$/, "");
+    const numbers = [month - 1, month + 1].filter((at) => /^\d\d?[.,]?$/.test(words[at]));
+    const typed = numbers.flatMap((at) => pairsAround(words, at));
+    for (const at of numbers) words[at] = `${parseInt(words[at])}`;
+    const pairs = [...typed, ...numbers.flatMap((at) => pairsAround(words, at))];
+    if (pairs.length) days.push(new RegExp(`(?<!\\d)(?:${pairs.join("|")})(?!\\d)`));
+  });
   return (lowerCase) =>
-    words.every((word) => lowerCase.includes(word)) &&
-    days.every((day) => lowerCase.match(DAY)?.includes(day));
+    words.every((word) => lowerCase.includes(word)) && days.every((day) => day.test(lowerCase));
+}
+
+/** Patterns for a word with the one before it, and with the one after it. */
+function pairsAround(words, at) {
+  return [[words[at - 1], words[at]], [words[at], words[at + 1]]]
+    .filter((pair) => pair.every(Boolean))
+    .map((pair) => pair.join(" ").replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
 }
 
 export function countOf(shown, all) {
@@ -80,7 +104,12 @@ export const dateAndTime = formatter({ year: "numeric", month: "short", day: "nu
 const isoDate = new Intl.DateTimeFormat("sv");
 
 /**
- * For a filter: a time's date as the page shows it, and as 2026-01-31.
- * It starts a line, or after "exit code 1" the date "Dec 28" would be read as "1 Dec".
+ * For a filter: a time's date as the page shows it, as 2026-01-31, and its day in both orders.
+ * Each has a line, or "exit code 1" and then "Dec 28" would be found by "1 Dec".
  */
-export const dateWords = (at) => (at === null ? "" : `\n${dateAndTime(at)} ${isoDate.format(at * 1000)}`);
+export function dateWords(at) {
+  if (at === null) return "";
+  const date = new Date(Math.round(at * 1000));
+  const [day, month] = [date.getDate(), MONTH_WORDS[date.getMonth()]];
+  return `\n${dateAndTime(at)}\n${isoDate.format(date)}\n${day} ${month}\n${month} ${day}\n`;
+}

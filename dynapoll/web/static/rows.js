@@ -16,6 +16,8 @@ export class Rows {
   #height = 1;
   #screenTop = null;
   #scrolledTo = 0;
+  // How far the list has been scrolled to keep the cursor's row in sight, since it was put there.
+  #nudge = 0;
   // The row that was at the top when the reader last left, until it has been loaded again.
   #place;
   #isFollowing;
@@ -62,18 +64,27 @@ export class Rows {
 
   /** Put the cursor on an item and bring it into sight, or with `null` take the cursor away. */
   point(key) {
+    const [before, isSame] = [this.#scrolledTo, key === this.#cursorKey];
     this.#cursorKey = key;
     const index = this.#indexOf(key);
     if (index >= 0) {
       this.#setFollowing(false);
       this.#bringIntoSight(index);
     }
+    this.#nudge = isSame ? this.#nudge + this.#scrolledTo - before : 0;
+    this.#settle();
+  }
+
+  /** For when the list gets back the room that was taken from it. */
+  undoNudge() {
+    this.#scrolledTo -= this.#nudge;
+    this.#nudge = 0;
     this.#settle();
   }
 
   /** Go to where the newest is: the bottom if the list can follow, and otherwise the top. */
   toNewest() {
-    this.#scrolledTo = 0;
+    this.#scrolledTo = this.#nudge = 0;
     this.#setFollowing(true);
     this.#settle();
   }
@@ -108,7 +119,7 @@ export class Rows {
     const end = scrollHeight - clientHeight;
     const isAsLeft = Math.abs(scrollTop - Math.min(this.#scrolledTo, end)) < 1;
     if (!clientHeight || this.#screenTop === null || isAsLeft) return false;
-    this.#scrolledTo = scrollTop;
+    [this.#scrolledTo, this.#nudge] = [scrollTop, 0];
     this.#setFollowing(scrollTop > end - 2);
     return true;
   }
@@ -179,7 +190,9 @@ export class Rows {
     if (!this.#items.length || event.altKey || event.ctrlKey || event.metaKey) return;
     const cursor = this.#indexOf(this.#cursorKey);
     const last = this.#items.length - 1;
-    const at = this.#isFollowing && cursor !== last ? -1 : cursor;
+    // A cursor that is out of sight doesn't count: the keys start from what the reader can see.
+    const y = cursor * this.#height - this.#scrolledTo;
+    const at = y > -this.#height && y < this.#view.clientHeight ? cursor : -1;
     const page = Math.floor(this.#view.clientHeight / this.#height);
     const step = { ArrowUp: -1, ArrowDown: 1, PageUp: -page, PageDown: page, Enter: 0 }[event.key];
     let index = { Home: 0, End: last }[event.key];

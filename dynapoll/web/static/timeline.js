@@ -1,7 +1,7 @@
 // The agents' spans and their tool calls, in the order that they started. So a new one comes last,
 // and moves no other.
 
-import { byId, duration, element } from "./page.js";
+import { byId, duration, element, idElement } from "./page.js";
 import { Rows } from "./rows.js";
 import { spansOf } from "./spans.js";
 
@@ -49,7 +49,6 @@ export class Timeline {
     this.#origin = spans[0]?.start;
     const reach = (span) => span.reach ?? Math.max(span.start, events.at(-1).at ?? 0);
     this.#latest = spans.reduce((most, span) => Math.max(most, reach(span)), 0);
-    byId("timeline-panel").hidden = !spans.length;
   }
 
   /** `openWord` is what to call a span with no end. Such spans grow to `now`, if that is given. */
@@ -57,6 +56,10 @@ export class Timeline {
     this.#openWord = openWord;
     if (this.hasOpenSpan) this.#latest = Math.max(this.#latest, now ?? 0);
     this.rows.show(this.#spans);
+  }
+
+  get isEmpty() {
+    return !this.#spans.length;
   }
 
   spanOf(event) {
@@ -88,7 +91,7 @@ export class Timeline {
 
   #draw(row, { agent, call, start, end, reach, failed, unpaired, events }) {
     Object.assign(row, { className: `row span ${call === null ? "agent" : "call"}`, title: call ?? agent });
-    const name = element("span", "name", call ?? agent);
+    const name = idElement("name", call ?? agent);
     if (call !== null && this.#hasAgents) name.append(" ", element("span", "dim", agent));
     const bar = element("span", `bar ${failed ? "failed" : end === null ? "open" : ""}`);
     bar.style.left = `${this.#percent(start)}%`;

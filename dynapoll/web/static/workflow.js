@@ -4,13 +4,15 @@ import { listen } from "./connection.js";
 import { showDetail } from "./detail.js";
 import {
   byId, clockTime, compare, countOf, dateAndTime, dateWords, duration, element, hasWords,
-  keepInAddress, lasted, recall, setText, STRINGS,
+  idElement, keepInAddress, lasted, recall, setText, STRINGS,
 } from "./page.js";
 import { Rows } from "./rows.js";
 import { Timeline } from "./timeline.js";
 
 // After this much quiet, a span that never ended stops growing.
 const LIVE_SECONDS = 600;
+// Sorting and pairing start afresh for each drawing, so a flood of events is drawn less often.
+const [FLOOD, FLOOD_PAUSE_MS] = [200, 400];
 const filter = byId("event-filter");
 const onlyMarked = byId("only-marked");
 
@@ -33,6 +35,8 @@ class WorkflowView {
   #heardAt = null;
   #hasNews = true;
   #isDue = false;
+  #floodUntil = 0;
+  #wasLive = false;
   #mustPoint;
 
   constructor(address, signal) {
@@ -40,9 +44,11 @@ class WorkflowView {
     filter.value = address.filter ?? "";
     onlyMarked.checked = Boolean(address.marked);
     document.title = byId("workflow-id").title = this.#id;
-    setText("workflow-id", this.#id);
+    // The heading wraps. Only an id that would take too many lines loses its middle.
+    setText("workflow-id", this.#id.replace(/^(.{60}).{2,}(.{60})$/su, "$1…$2"));
     byId("back").href = recall("list") ?? "#";
-    byId("workflow-view").dataset.chosenIn = "events";
+    byId("workflow-view").dataset.chosenIn = address.in === "timeline" ? "timeline" : "events";
+    byId("timeline-panel").hidden = byId("show-timeline").hidden = true;
 
     const options = (list) => {
       const choose = (event) => {
@@ -62,6 +68,7 @@ class WorkflowView {
     on(onlyMarked, "change", () => this.#onFilter());
     on(byId("newest"), "click", () => (this.#follow(), byId("events").focus()));
     on(byId("events"), "keydown", (event) => event.key === "End" && this.#follow());
+    on(byId("show-timeline"), "click", () => this.#openTimeline());
     on(byId("close"), "click", () => this.#close());
     on(window, "keydown", (event) => event.key === "Escape" && event.target !== filter && this.#close());
     on(document, "visibilitychange", () => this.#connect());
@@ -93,7 +100,9 @@ class WorkflowView {
     else if (name === "refused") this.#link = { state: "refused", problem: data };
     else if (data.error) this.#link = { state: "retrying", problem: data.error };
     else this.#link = { state: data.has_read ? "live" : "reading", problem: "" };
-    this.#showSoon();
+    // A flood's last events are drawn by the next tick, or at once if they end the workflow.
+    const isFlood = name === "message" && !data.ending && performance.now() < this.#floodUntil;
+    if (!isFlood) this.#showSoon();
   }
 
   #add(event) {
@@ -116,11 +125,14 @@ class WorkflowView {
   }
 
   #close() {
+    if (!this.#chosenKey) return;
     byId(byId("workflow-view").dataset.chosenIn).focus();
+    this.#rows.undoNudge();
     this.#choose(null);
   }
 
   #onFilter() {
+    this.#rows.point(null);
     this.#rows.toNewest();
     this.#onChoice();
   }
@@ -128,7 +140,8 @@ class WorkflowView {
   #onChoice() {
     this.#mustPoint = true;
     const marked = onlyMarked.checked && "1";
-    keepInAddress({ workflow: this.#id, event: this.#chosenKey, filter: filter.value, marked });
+    const list = this.#chosenKey && byId("workflow-view").dataset.chosenIn;
+    keepInAddress({ workflow: this.#id, event: this.#chosenKey, in: list, filter: filter.value, marked });
     this.#show();
   }
 
@@ -140,6 +153,7 @@ class WorkflowView {
   #tick() {
     // A hidden tab is given no frames, but must still learn of an ending.
     if (document.hidden) return this.#takeNews(), this.#connect();
+    if (this.#hasNews && performance.now() >= this.#floodUntil) this.#showSoon();
     this.#showState();
     if (this.#timeline.hasOpenSpan) this.#showTimeline();
   }
@@ -157,6 +171,7 @@ class WorkflowView {
   #takeNews() {
     if (!this.#hasNews) return;
     this.#hasNews = false;
+    if (this.#known.size - this.#events.length > FLOOD) this.#floodUntil = performance.now() + FLOOD_PAUSE_MS;
     this.#events = [...this.#known.values()].sort((one, other) => compare(one.order, other.order));
     this.#endings = this.#events.filter((event) => event.ending);
     this.#timeline.setEvents(this.#events, this.#endings);
@@ -168,6 +183,10 @@ class WorkflowView {
     const all = this.#events;
     const chosen = this.#chosenKey ? all.find((event) => event.key === this.#chosenKey) : undefined;
     const span = this.#timeline.spanOf(chosen);
+    this.#placeTimeline();
+    // After a reload, the focus goes back to the list that the item was chosen in.
+    const list = byId(byId("workflow-view").dataset.chosenIn);
+    if (chosen && byId("detail").hidden && document.activeElement === byId("events")) list.focus();
     showDetail(chosen ? [...new Set([chosen, ...(span?.events ?? [])])] : []);
     this.#showState();
 
@@ -186,6 +205,26 @@ class WorkflowView {
       this.#rows.point(chosen.order);
       this.#timeline.rows.point(span?.key ?? null);
     }
+  }
+
+  /** On a page that is being read, the timeline waits to be asked for if it would cover a row. */
+  #placeTimeline() {
+    const [panel, offer, events] = ["timeline-panel", "show-timeline", "events"].map(byId);
+    if (this.#timeline.isEmpty) panel.hidden = offer.hidden = true;
+    else if (panel.hidden && offer.hidden) {
+      panel.hidden = false;
+      const isWanted = byId("workflow-view").dataset.chosenIn === "timeline";
+      panel.hidden = this.#wasLive && !isWanted && events.scrollHeight > events.clientHeight;
+      offer.hidden = !panel.hidden;
+    }
+    this.#wasLive ||= this.#link.state === "live";
+  }
+
+  #openTimeline() {
+    [byId("timeline-panel").hidden, byId("show-timeline").hidden] = [false, true];
+    // In a narrow window, the item has the timeline's place.
+    if (!byId("timeline").clientHeight) this.#close();
+    byId("timeline").focus();
   }
 
   #showTimeline() {
@@ -207,7 +246,8 @@ class WorkflowView {
     const took = lasted(start, events.at(-1)?.at, outcome ? null : this.#heardAt);
     setText("extent", start ? dateAndTime(start) + (took && ` · ${took}`) : "");
     const isFollowing = this.#rows.isFollowing && this.#timeline.rows.isFollowing;
-    byId("newest").classList.toggle("idle", isFollowing || Boolean(outcome && !this.#timeline.hasOpenSpan));
+    // A workflow that goes on after an ending has something to follow until it ends again.
+    byId("newest").classList.toggle("idle", isFollowing || Boolean(events.at(-1)?.ending));
   }
 }
 
@@ -237,9 +277,9 @@ function draw(row, event) {
   about.append(element("span", "dim", event.summary));
   Object.assign(row, { className: "row event", title: event.key });
   row.replaceChildren(
-    element("span", "dim", event.at === null ? event.key : clockTime(event.at)),
+    event.at === null ? idElement("dim", event.key) : element("span", "dim", clockTime(event.at)),
     element("span", "", event.type ?? ""),
-    element("span", "wide who", event.agent),
+    idElement("wide who", event.agent),
     about,
     element("span", "wide number dim", event.took === null ? "" : duration(event.took)),
   );
