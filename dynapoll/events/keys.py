@@ -4,6 +4,7 @@ A key can tell its time as a number of seconds (or a smaller unit) since 1970, a
 as a ULID or UUIDv7. Any other key is *opaque*. Times here are whole microseconds since 1970.
 """
 
+import functools
 import re
 import secrets
 import uuid
@@ -139,7 +140,7 @@ def recognise(key: object, prefix: str | None = None, name: str | None = None) -
     With no ``prefix`` given, a label such as ``EVT#`` is taken for one.
     """
     if isinstance(key, int | Decimal):
-        return KeyFormat(name or _unit_of(key))
+        return _of_number(name or _unit_of(key))
     if not isinstance(key, str) or name == OPAQUE:
         return KeyFormat(OPAQUE)
     label = None if prefix else _LABEL(key)
@@ -153,6 +154,10 @@ def recognise(key: object, prefix: str | None = None, name: str | None = None) -
 def looks_random(key: object) -> bool:
     """Whether the key looks random, like a UUIDv4, so that new keys sort among the old ones."""
     return isinstance(key, str) and bool(_RANDOM(key)) and not recognise(key).tells_time
+
+
+# Making a format takes longer than reading a key with it, and there are only a few for numbers.
+_of_number = functools.cache(KeyFormat)
 
 
 def _of_text(text: str, prefix: str, name: str | None) -> KeyFormat:
@@ -170,5 +175,8 @@ def _of_text(text: str, prefix: str, name: str | None) -> KeyFormat:
 
 def _unit_of(number: int | Decimal) -> str:
     low, high = _EPOCH_SECONDS
-    fitting = (name for name, size in _UNITS.items() if low <= number * size // 10**9 < high)
-    return next(fitting, OPAQUE) if 0 < number < 10**21 else OPAQUE
+    if 0 < number < 10**21:
+        for name, size in _UNITS.items():
+            if low <= number * size // 10**9 < high:
+                return name
+    return OPAQUE

@@ -89,5 +89,5 @@ def sortable(key: Key) -> str:
     if not (number := Decimal(key)):
         return "o"
     # DynamoDB's exponents are within 130 of 0, so adding 500 always gives three digits.
-    size = f"{number.adjusted() + 500}" + "".join(map(str, number.as_tuple().digits)).rstrip("0")
+    size = f"{number.adjusted() + 500}" + f"{number:f}".replace(".", "").strip("-0")
     return f"p{size}" if number > 0 else f"n{size.translate(_COMPLEMENT)}~"
