@@ -38,6 +38,7 @@ ON_DYNALITE = {
     "feed": feed.serving,
     "savings": feed.savings,
     "viewer": viewer.measure,
+    "viewer-long": viewer.long_workflow_alone,
     "monitoring": monitoring.costs,
     "mirror": mirror.rate,
     "mirror-batches": mirror.batch_rate,

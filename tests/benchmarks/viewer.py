@@ -1,5 +1,6 @@
 """The viewer in headless Chromium: delay, a long workflow, and a long list."""
 
+import contextlib
 import statistics
 import time
 
@@ -18,6 +19,15 @@ NOTE_DELAYS = """() => {
         requestAnimationFrame(look);
     };
     look();
+}"""
+# Playwright's own waits look only twice a second, which would be counted as the page's time.
+COUNT_IS_PAINTED = """async (wanted) => {
+    const count = document.getElementById("event-count"), deadline = Date.now() + 60_000;
+    while (count.textContent !== wanted) {
+        if (Date.now() > deadline) throw new Error(`The count stayed at ${count.textContent}.`);
+        await new Promise((resolve) => setTimeout(resolve, 10));
+    }
+    for (const _ of "12") await new Promise(requestAnimationFrame);
 }"""
 FRAME_TIMES = """async ([id, typed]) => {
     const target = document.getElementById(id), times = [];
@@ -60,7 +70,7 @@ def long_workflow(page, url, rounds):
         assert sum(1 for _ in dynapoll.follow("20000")) == 20_000
         read = time.monotonic()
         page.goto(f"{url}#workflow=20000")
-        page.locator("#event-count", has_text="20,000").wait_for()
+        page.evaluate(COUNT_IS_PAINTED, "20,000")
         opening.append(time.monotonic() - read)
         beyond.append(opening[-1] - (read - start))
     report("20,000 events open in", f"{spread(opening)} s; {spread(beyond)} beyond their reading")
@@ -84,12 +94,22 @@ def long_list(page, url):
     frames(page, "typing in their filter", "workflow-filter", "order-12")
 
 
-def measure(options):
+@contextlib.contextmanager
+def page_and_url():
     from playwright.sync_api import sync_playwright
 
     command = [*DYNAPOLL, "ui"]
     with process(command) as ui, sync_playwright() as playwright, launch(playwright) as browser:
-        url, page = ui.stdout.readline().strip(), browser.new_page(locale="en-GB")
+        yield browser.new_page(locale="en-GB"), ui.stdout.readline().strip()
+
+
+def long_workflow_alone(options):
+    with page_and_url() as (page, url):
+        long_workflow(page, url, options.rounds)
+
+
+def measure(options):
+    with page_and_url() as (page, url):
         delay(page, url)
         long_workflow(page, url, options.rounds)
         long_list(page, url)

@@ -12,7 +12,7 @@ import { Timeline } from "./timeline.js";
 // After this much quiet, a span that never ended stops growing.
 const LIVE_SECONDS = 600;
 // Sorting and pairing start afresh for each drawing, so a flood of events is drawn less often.
-const [FLOOD, FLOOD_PAUSE_MS] = [200, 400];
+const [FLOOD, FLOOD_PAUSE_MS] = [50, 400];
 const filter = byId("event-filter");
 const onlyMarked = byId("only-marked");
 
@@ -101,7 +101,7 @@ class WorkflowView {
     else if (data.error) this.#link = { state: "retrying", problem: data.error };
     else this.#link = { state: data.has_read ? "live" : "reading", problem: "" };
     // A flood's last events are drawn by the next tick, or at once if they end the workflow.
-    const isFlood = name === "message" && !data.ending && performance.now() < this.#floodUntil;
+    const isFlood = ["message", "spans"].includes(name) && !data.ending && performance.now() < this.#floodUntil;
     if (!isFlood) this.#showSoon();
   }
 
