@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.web.pages import START, call, item, rows
-from tests.web.test_place import calls, scroll, top_of
+from tests.web.test_place import calls, scroll
 
 WIDTHS = 380, 720, 1280
 DAY = 86_400_000
