@@ -68,6 +68,8 @@ _MAX_WAIT_FOR_LOOK_BACK = 2.0
 # After this many closing sweeps, a newer ending asks for no more. Otherwise a writer that keeps
 # writing endings would keep the run from ever ending.
 _MAX_CLOSING_SWEEPS = 10
+# Polls that fail for this many seconds are an outage, after which writers' retries land late.
+_OUTAGE = 5.0
 
 
 class Cursor:
@@ -116,7 +118,8 @@ class Cursor:
         self._sweep_again = False
         self._closing_sweeps = 0
         self._start_floor: StartFloor | None = None
-        self._now = 0.0
+        # When the poll was last working, or only throttled, which a sweep would make worse.
+        self._reachable_at = self._now = 0.0
 
     @property
     def has_position(self) -> bool:
@@ -150,6 +153,10 @@ class Cursor:
         if self._closing_lane not in {None, lane}:
             return Wait()
         self._now = now
+        if not self.lanes[POLL].failing or self.lanes[POLL].limit:
+            self._reachable_at = now
+        elif now - self._reachable_at >= _OUTAGE and self._sweep_at is not None:
+            self._sweep_at = now
         step = self.lanes[lane].next_step()
         if self._close_at is not None:
             self._closing_lane = lane

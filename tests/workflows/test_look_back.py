@@ -95,3 +95,23 @@ def test_a_since_of_the_wrong_kind_backs_off_like_any_failure(memory, service, c
     assert [(error.code, error.retry_in) for error in recorder.errors] == [
         ("WrongSince", wait) for wait in (1, 2, 4)
     ]
+
+
+@pytest.mark.parametrize(
+    ("failures", "expected"),
+    [
+        (["InternalServerError"] * 4, [10, 20, 5]),
+        (["InternalServerError"], [10, 20]),
+        (["ThrottlingException"] * 4, [10, 20]),
+    ],
+    ids=["an outage", "one failure", "throttling"],
+)
+def test_only_an_outage_brings_the_sweep_forward(memory, make_service, clock, failures, expected):
+    memory.put(10, 20)
+    recorder = EventRecorder(service := make_service(clock=clock, recheck_after=()))
+    service.start_polling("wf")
+    clock.advance(1)
+    memory.failures = failures.copy()
+    memory.put(5)
+    clock.advance(20)
+    assert stamps(recorder.events) == expected
