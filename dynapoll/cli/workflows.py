@@ -18,6 +18,7 @@ from dynapoll.config import Config, load_config
 from dynapoll.dynamodb.table import aws_command, describe, init_command
 from dynapoll.dynamodb.target import Table, events_table
 from dynapoll.events import check_workflow_id, to_json
+from dynapoll.presentation.outline import no_types
 from dynapoll.terminal.console import Console
 from dynapoll.terminal.summary import counted
 from dynapoll.terminal.workflows import draw
@@ -110,11 +111,13 @@ def ls(state: str | None, **options: Any) -> None:
     config = load_config(**flags.settings_from(options))
     console = Console(sys.stdout, sys.stderr, json=options["json"])
     unknown = 0
+    are_typed: set[bool] = set()
 
     def chosen() -> Iterator[WorkflowInfo]:
         nonlocal unknown
         for workflow in list_workflows(config=config):
             unknown += workflow.state == UNKNOWN
+            are_typed.add((workflow.ending or workflow.last_event).event_type is not None)
             if state in {None, workflow.state}:
                 yield workflow
 
@@ -128,6 +131,8 @@ def ls(state: str | None, **options: Any) -> None:
             console.line(line)
     elif not unknown:
         console.note(f"No {state + ' ' if state else ''}workflows in {config.table_name}.")
+    if are_typed == {False}:
+        console.note(no_types(config), "yellow")
     advice = "To read all of a workflow, use 'dynapoll tail ID --no-follow'."
     if unknown and state not in {None, UNKNOWN}:
         console.note(f"Left out {counted(unknown, 'workflow')} whose state is unknown.\n{advice}")

@@ -7,7 +7,7 @@ the ``take_`` functions, and shows what is left with ``as_pairs``.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
@@ -18,10 +18,12 @@ from dynapoll.dynamodb.write import TOKEN
 from dynapoll.events import DynamoDbEvent, ToolCallEvent
 from dynapoll.events.keys import recognise
 
-FAILED_STATUSES = ("failed", "error", "timeout", "timed_out")
+FAILED_STATUSES = ("failed", "failure", "error", "errored", "timeout", "timed_out")
+GOOD_STATUSES = ("completed", "complete", "success", "succeeded", "successful", "ok", "done")
 ERROR_FIELDS = ("error_message", "error")
 # Bookkeeping fields, which tell a reader nothing. They are still in the item's JSON.
 _UNSHOWN = {TOKEN, "ttl", "trace_id", "event_id"}
+_quote = json.JSONEncoder(ensure_ascii=False).encode
 _YEAR = 366 * 86_400
 _EARLIEST_LIKELY = datetime(2001, 1, 1, tzinfo=UTC).timestamp()
 _LATEST_SHOWN = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
@@ -57,12 +59,20 @@ def has_error(event: DynamoDbEvent) -> bool:
 
 
 def status_of(event: DynamoDbEvent) -> str:
-    return status.strip().lower() if isinstance(status := event.data.get("status"), str) else ""
+    return "" if (status := event.data.get("status")) is None else _show(status).strip().lower()
 
 
 def went_wrong(event: DynamoDbEvent) -> bool:
     """Returns True if the event, and any span that it ends, should be shown as failed."""
     return has_error(event) or status_of(event) in FAILED_STATUSES
+
+
+def no_types(config: Config) -> str:
+    """Returns the warning for a list of workflows in which no event has a type."""
+    return (
+        f"Found no event types in the attribute {config.type_attribute!r}, so no workflow can be "
+        "seen to end. If the types are in another, set type_attribute (--type-attribute)."
+    )
 
 
 def other_fields(event: DynamoDbEvent, config: Config) -> dict[str, Any]:
@@ -87,7 +97,12 @@ def take_whole(fields: dict[str, Any], name: str) -> str:
 
 
 def take_errors(fields: dict[str, Any]) -> list[str]:
-    return [take_whole(fields, name) for name in ERROR_FIELDS if fields.get(name)]
+    """Removes the errors, and returns them with no quotes or escapes, even inside a map."""
+    found = {name: fields.pop(name) for name in ERROR_FIELDS if fields.get(name)}
+    return [
+        error if isinstance(error, str) else f"{name}={_spell(error, str, ' ')}"
+        for name, error in found.items()
+    ]
 
 
 def as_pairs(fields: Mapping[str, Any]) -> str:
@@ -102,12 +117,20 @@ def _drop_key(fields: dict[str, Any], usual_name: str, key: object) -> None:
 
 
 def _show(value: object) -> str:
-    if isinstance(value, str | Decimal):
-        return str(value)
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_stand_in)
+    return value if isinstance(value, str) else _spell(value, _quote, "")
 
 
-def _stand_in(value: object) -> object:
-    if isinstance(value, bytes):
-        return f"<{len(value)} bytes>"
-    return float(value) if isinstance(value, Decimal) else sorted(value)  # type: ignore[call-overload]
+def _spell(value: object, quote: Callable[[str], str], gap: str) -> str:
+    """Writes a value in the shape of JSON, with every digit. ``gap`` follows commas and colons."""
+    match value:
+        case str():
+            return quote(value)
+        case bytes():
+            return quote(f"<{len(value)} bytes>")
+        case dict():
+            pairs = (f"{quote(name)}:{gap}{_spell(v, quote, gap)}" for name, v in value.items())
+            return "{" + f",{gap}".join(pairs) + "}"
+        case list() | set():
+            parts = sorted(value) if isinstance(value, set) else value
+            return "[" + f",{gap}".join(_spell(part, quote, gap) for part in parts) + "]"
+    return str(value) if isinstance(value, Decimal) else _quote(value)
