@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from wcwidth import wcswidth
 
+from dynapoll._util.text import printable
 from dynapoll.events import DynamoDbEvent
 from dynapoll.presentation.spans import Mark, Span, mark_of, spans_of
 from dynapoll.terminal.cells import Column
@@ -26,7 +27,7 @@ class Timeline:
 
     def add(self, event: DynamoDbEvent, at: float) -> None:
         self._latest = max(self._latest, at)
-        if (mark := mark_of(event, at)) is not None:
+        if (mark := mark_of(event, at, event.timestamp)) is not None:
             self._marks.append(mark)
 
     def draw(self, width: int) -> Iterator[list[Cell]]:
@@ -41,7 +42,8 @@ class Timeline:
         labels, most = Column(), max(width * 2 // 5, 10)
         labelled = list(_by_agent(rows))
         widest = max(wcswidth(labels.cell(label, most)) for label, _ in labelled)
-        room = max(min(width, 120) - widest - _NOTE_WIDTH - 3, 10)
+        notes = _NOTE_WIDTH + max(wcswidth(printable(row.remark)) for row in rows)
+        room = max(min(width, 120) - widest - notes - 3, 10)
         scale = room / ((last - first) or 1)
         for label, row in labelled:
             if row is None:
@@ -54,11 +56,13 @@ class Timeline:
             note = "unpaired" if row.unpaired else "unfinished" if row.end is None else ""
             if row.end is not None and row.end > row.start:
                 note = duration(row.end - row.start)
-            colour = "red" if row.failed else "cyan" if row.call else "magenta"
+            note = " ".join(filter(None, [note, "failed" * row.failed, printable(row.remark)]))
+            alarm = "red" if row.failed else "yellow" if row.odd_status else None
+            colour = alarm or ("cyan" if row.call else "magenta")
             yield [
                 (labels.cell(label, most), None if row.call else "blue"),
                 (" " * (left + 1) + bar + " " * (room - right + 1), colour),
-                (note + " failed" * row.failed, "red" if row.failed else "dim"),
+                (note, alarm or "dim"),
             ]
 
     def _reach(self, span: Span) -> float:

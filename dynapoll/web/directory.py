@@ -23,9 +23,11 @@ import attrs
 
 from dynapoll._util.monotonic import real_monotonic
 from dynapoll.config import Config
+from dynapoll.dynamodb.failures import THROTTLED
 from dynapoll.dynamodb.paced import PacedReads
 from dynapoll.errors import DynapollError
 from dynapoll.events import DynamoDbEvent, Key
+from dynapoll.presentation.outline import no_types
 from dynapoll.web import messages
 from dynapoll.web.writes import WriteWatcher
 from dynapoll.workflows.listing import Searched, WorkflowInfo, WorkflowScan, look_up
@@ -115,6 +117,11 @@ class Directory:
             if not self._is_working:
                 self._start_what_is_due(now, is_streaming=is_streaming)
             is_known = known_version == str(self._version)
+            has_types = any(entry.outline["type"] for entry in self._entries.values())
+            warnings = (
+                stream_error and f"{stream_error}\nThe list is kept fresh by scanning instead.",
+                no_types(self._config) if self._entries and not has_types else None,
+            )
             return {
                 "table": self._config.table_name,
                 "version": self._version,
@@ -124,7 +131,8 @@ class Directory:
                 "age": None if self._scanned_at is None else now - self._scanned_at,
                 "due_in": None if self._scan_due == inf else max(self._scan_due - now, 0),
                 "partial": len(self._entries) >= MOST_WORKFLOWS,
-                "error": self._error or stream_error,
+                "error": self._error or "\n".join(filter(None, warnings)) or None,
+                "is_current": self._error is None,
             }
 
     def keys(self) -> Schema:
@@ -190,15 +198,16 @@ class Directory:
         self._is_working = True
 
     def _work(self, job: Callable[[], None]) -> None:
-        problem = None
+        problem, is_outage = None, False
         try:
             job()
         except DynapollError as error:
-            problem = str(error)
+            problem, is_outage = str(error), getattr(error, "code", None) not in THROTTLED
         finally:
             with self._lock:
                 self._error, self._watch_due = problem, real_monotonic() + _LEAST_REST
-                if self._is_scanning and self._scan is not None:
+                # After an outage the table may be a new one, so it is scanned soon.
+                if is_outage or (self._is_scanning and self._scan is not None):
                     self._scan_due = self._watch_due
                 elif self._is_scanning:
                     self._scan_due = inf if self._stream_suffices else self._next_scan()

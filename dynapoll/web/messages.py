@@ -4,10 +4,9 @@ Keys and whole items are sent as text, because JavaScript would round their numb
 seconds since 1970, or ``None`` if the sort key doesn't tell a time. Nothing here does any I/O.
 """
 
+from collections import defaultdict
 from decimal import Decimal
 from typing import Any
-
-import attrs
 
 from dynapoll.config import Config
 from dynapoll.events import DynamoDbEvent, Key, ToolCallEvent, id_text
@@ -21,7 +20,7 @@ from dynapoll.presentation.outline import (
     time_in,
     went_wrong,
 )
-from dynapoll.presentation.spans import mark_of
+from dynapoll.presentation.spans import Mark, Span, mark_of, spans_of
 from dynapoll.workflows.listing import WorkflowInfo
 from dynapoll.workflows.outcome import FAILED, outcome_of
 
@@ -29,8 +28,39 @@ _SUMMARY_LENGTH = 200
 _COMPLEMENT = str.maketrans("0123456789", "9876543210")
 
 
-def of_event(event: DynamoDbEvent, config: Config) -> dict[str, Any]:
-    """Returns the columns of an event's row, its mark for the timeline, and its whole item.
+class SpanChanges:
+    """Keeps a page's timeline up to date, pairing again only the groups that have a new mark."""
+
+    def __init__(self) -> None:
+        self._groups: defaultdict[object, list[Mark]] = defaultdict(list)
+        self._changed: set[object] = set()
+        self._sent: dict[str, Span | None] = {}
+
+    def add(self, mark: Mark) -> None:
+        self._groups[mark.group].append(mark)
+        self._changed.add(mark.group)
+
+    def take(self) -> list[tuple[str, dict[str, Any] | None]]:
+        """Returns the ``order`` of each event that has news, and the span that it begins if any."""
+        marks = [mark for group in self._changed for mark in self._groups[group]]
+        spans = {span.marks[0].key: span for span in spans_of(marks)}
+        now = {mark.key: spans.get(mark.key) for mark in marks}
+        news = {key: span for key, span in now.items() if span != self._sent.get(key, "unsent")}
+        self._changed.clear()
+        self._sent |= news
+        return [(key, _of_span(span) if span else None) for key, span in news.items()]
+
+
+def _of_span(span: Span) -> dict[str, Any]:
+    names = "agent", "call", "start", "end", "failed", "unpaired", "remark"
+    return {name: getattr(span, name) for name in names} | {
+        "doubtful": bool(span.odd_status),
+        "events": [mark.key for mark in span.marks],
+    }
+
+
+def of_event(event: DynamoDbEvent, config: Config, spans: SpanChanges) -> dict[str, Any]:
+    """Returns the columns of an event's row and its whole item, and adds its mark to ``spans``.
 
     ``summary`` has the fields that no other column shows. ``order`` is text that sorts as the key
     does.
@@ -41,11 +71,13 @@ def of_event(event: DynamoDbEvent, config: Config) -> dict[str, Any]:
         take_text(rest, "system"), take_text(rest, "operation")
     if (took := reported_seconds(event)) is not None:
         rest.pop("duration_ms", None)
-    mark = None if at is None else mark_of(event, at)
+    order = sortable(event.timestamp)
+    if mark := None if at is None else mark_of(event, at, order):
+        spans.add(mark)
     ending = outcome_of(event, config)
     return {
         "key": id_text(event.timestamp),
-        "order": sortable(event.timestamp),
+        "order": order,
         "at": at,
         "type": event.event_type,
         "agent": take_text(rest, "agent_name"),
@@ -57,7 +89,7 @@ def of_event(event: DynamoDbEvent, config: Config) -> dict[str, Any]:
         "failed": ending == FAILED or went_wrong(event),
         "error": "\n".join(take_errors(rest)),
         "summary": as_pairs(rest)[:_SUMMARY_LENGTH],
-        "mark": mark and attrs.asdict(mark, recurse=False),
+        "stage": mark and mark.stage,
         "item": event.to_json(),
     }
 

@@ -17,11 +17,10 @@ from dynapoll._util.text import quoted
 from dynapoll.config import Config, scopes, values
 from dynapoll.config.loader import resolve
 from dynapoll.errors import DynapollError, InputError
-from dynapoll.events import DynamoDbEvent, Key, check_workflow_id
+from dynapoll.events import Key, check_workflow_id
 from dynapoll.run.loop import Run
 from dynapoll.run.narration import log_error
 from dynapoll.run.source import StopReason
-from dynapoll.run.stats import Stats
 from dynapoll.run.sync import WAIT_SLICE
 from dynapoll.sinks.foreground import Foreground
 from dynapoll.sinks.iteration import Iteration
@@ -64,11 +63,7 @@ def without_blanks(chunks: Generator[bytes, None, None]) -> Generator[bytes, Non
 
 
 class Stream:
-    """Produces the server-sent events of one workflow.
-
-    Nothing is read until ``chunks`` is iterated. The viewer's subclass overrides ``_describe``,
-    ``_on_error`` and ``_extra_messages``, to say more about each event and to show errors.
-    """
+    """Produces the server-sent events of one workflow, as ``chunks`` is iterated."""
 
     def __init__(self, workflow_id: Key, heartbeat: float, config: Config) -> None:
         check_workflow_id(workflow_id)
@@ -105,18 +100,6 @@ class Stream:
                 else:
                     yield b""
 
-    def _describe(self, event: DynamoDbEvent) -> str:
-        """Returns the data of an event's message, which must be a single line."""
-        return event.to_json()
-
-    def _on_error(self, error: DynapollError) -> None:
-        """Logs an error. Its text names tables and roles, so the browser mustn't get it."""
-        log_error(error)
-
-    def _extra_messages(self, stats: Stats) -> str:
-        """Returns any messages to send besides events. It is called after each page or wait."""
-        return ""
-
     def _texts(self, receipt: Receipt | None) -> Generator[str, None, None]:
         """Resumes from the receipt or, if that doesn't fit the table, starts from the beginning."""
         if not (yield from self._follow(receipt)):
@@ -130,7 +113,8 @@ class Stream:
         """
         source, tally = WorkflowSource(self._config, self._workflow_id), Tally(self._workflow_id)
         run = Run(source, self._config)
-        sink = Iteration(run, Foreground(on_error=self._on_error, patience=WAIT_SLICE))
+        # Errors are only logged. Their text names tables and roles, so a browser mustn't get it.
+        sink = Iteration(run, Foreground(patience=WAIT_SLICE))
         try:
             with contextlib.closing(sink.pages()) as pages:
                 for page in pages:
@@ -138,7 +122,7 @@ class Stream:
                     for event in page:
                         tally.add(event)
                         if unmatched is None:
-                            text += f"id: {tally.id}\ndata: {self._describe(event)}\n\n"
+                            text += f"id: {tally.id}\ndata: {event.to_json()}\n\n"
                         elif tally.matches(unmatched):
                             unmatched = None
                         elif tally.has_passed(unmatched):
@@ -146,13 +130,11 @@ class Stream:
                         if len(text) >= _CHUNK_SIZE:
                             yield text
                             text = ""
-                    stats = run.stats
-                    if unmatched and stats.polls > 1:
+                    if unmatched and run.stats.polls > 1:
                         return False  # Everything stored has been read, with no match.
-                    yield text + self._extra_messages(stats)
+                    yield text
         except DynapollError as error:
-            self._on_error(error)
-            yield self._extra_messages(run.stats)
+            log_error(error)
             unmatched = None
         assert run.ending is not None
         # This process is exiting. With no ``end`` message, the browser reconnects to another.

@@ -21,13 +21,10 @@ from urllib.parse import parse_qsl, quote
 import attrs
 
 from dynapoll.config import Config
-from dynapoll.errors import DynapollError, InputError, SourceError
-from dynapoll.events import DynamoDbEvent, check_workflow_id
-from dynapoll.run.stats import Stats
-from dynapoll.web import messages
+from dynapoll.errors import InputError, SourceError
 from dynapoll.web.directory import Directory
+from dynapoll.web.feed import Feed
 from dynapoll.web.server import Request, Server
-from dynapoll.web.stream import Stream
 
 # A browser makes six connections to one server, and needs one to spare for pages and the list.
 MOST_STREAMS = 5
@@ -104,7 +101,7 @@ class _Request(Request):
 
     def _stream(self, workflow_id: str) -> None:
         try:
-            stream = _ViewerStream(workflow_id, self.server.directory)
+            stream = Feed(workflow_id, _HEARTBEAT, self.server.directory)
         except InputError as error:
             return self._say(400, str(error))
         except SourceError as error:
@@ -116,7 +113,7 @@ class _Request(Request):
             )
         try:
             self.begin(200, {"Content-Type": "text/event-stream; charset=utf-8"})
-            with contextlib.closing(stream.chunks(self.headers["Last-Event-ID"])) as chunks:
+            with contextlib.closing(stream.chunks(None)) as chunks:
                 for chunk in chunks:
                     if not self.server.is_open:
                         break
@@ -127,44 +124,3 @@ class _Request(Request):
 
     def _say(self, status: int, text: str, kind: str = "text/plain") -> None:
         self.answer(status, text.encode(), f"{kind}; charset=utf-8")
-
-
-class _ViewerStream(Stream):
-    """The server-sent events of a workflow's page in the viewer.
-
-    Each event is sent in the form that the page draws. A ``status`` message says whether a read has
-    worked yet and what the current error is, and is sent whenever either changes. The stream goes
-    on after a terminal event, since a run may be tried again under the same id.
-    """
-
-    def __init__(self, workflow_id: str, directory: Directory) -> None:
-        check_workflow_id(workflow_id)
-        schema = directory.keys()
-        endless = attrs.evolve(schema.config, complete_types=(), error_types=(), idle_timeout=None)
-        super().__init__(schema.partition(workflow_id), _HEARTBEAT, endless)
-        self._with_endings, self._directory = schema.config, directory
-        self._error: DynapollError | None = None
-        self._error_is_new = False
-        self._last_success: object = None
-        self._told = ""
-
-    def _describe(self, event: DynamoDbEvent) -> str:
-        outline = messages.of_event(event, self._with_endings)
-        # So that the list agrees with this page when the reader goes back to it.
-        self._directory.note_change(self._workflow_id, afresh=bool(outline["ending"]))
-        return json.dumps(outline)
-
-    def _on_error(self, error: DynapollError) -> None:
-        self._error, self._error_is_new = error, True
-
-    def _extra_messages(self, stats: Stats) -> str:
-        if stats.last_success != self._last_success and not self._error_is_new:
-            self._error = None
-        self._last_success, self._error_is_new = stats.last_success, False
-        status = {
-            "table": self._config.table_name,
-            "has_read": bool(stats.polls),
-            "error": self._error and str(self._error),
-        }
-        told, self._told = self._told, f"event: status\ndata: {json.dumps(status)}\n\n"
-        return "" if told == self._told else self._told

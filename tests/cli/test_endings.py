@@ -44,6 +44,16 @@ def call(at, status, event_id=None, **fields):
             id="an update",
         ),
         pytest.param(
+            [call(100 * n, s) for n, s in enumerate(["started", *["started", "completed"] * 2])],
+            ["unpaired", "100 ms", "100 ms"],
+            id="one that never ends",
+        ),
+        pytest.param(
+            [call(100 * n, s, 1) for n, s in enumerate(["started", "failed", "retrying", "gone"])],
+            ["300 ms gone 2 tries"],
+            id="a retry and an unknown status",
+        ),
+        pytest.param(
             [call(0, "started", "a"), call(100, "uploading", "a"), call(300, "failed", "a")],
             ["300 ms failed"],
             id="an unknown update",

@@ -1,17 +1,14 @@
 """The viewer's page, in Chromium."""
 
 import json
-import random
 import re
 from decimal import Decimal
 from itertools import islice
 
-import attrs
 import pytest
 from playwright.sync_api import expect
 
 import dynapoll
-from dynapoll.presentation.spans import Mark, spans_of
 from dynapoll.web.viewer import MOST_STREAMS
 from tests.support.servers import DYNAPOLL, ROOT, eventually, process
 from tests.support.sse import get, pollers
@@ -246,31 +243,6 @@ def test_a_table_with_other_keys_and_no_agents_is_useful(dynalite_table, make_vi
     page.goto(make_viewer(table_name=table.name).url())
     rows(page, "workflows").click()
     expect(rows(page)).to_have_text(["B qty=2", "a qty=2", "b qty=2"])
-
-
-def test_the_page_and_the_terminal_agree_on_spans(make_viewer, page):
-    draw = random.Random(1)
-
-    def mark():
-        name = draw.choice([None, "x", "y"])
-        pairs_by = draw.choice(["", "1", "2", "a"]) if name else ""
-        stage = draw.choice(["start", "start", "end", "end", "update" if name else "end"])
-        failed, took = draw.random() < 0.3, draw.choice([None, 0, 2.5])
-        return Mark(draw.randrange(8), draw.choice("ab"), name, pairs_by, stage, took, failed)
-
-    cases = [[mark() for _ in range(draw.randrange(40))] for _ in range(500)]
-    page.goto(f"{make_viewer().url()}style.css")
-    found = page.evaluate(
-        """async (cases) => {
-            const { spansOf } = await import("./spans.js");
-            const spans = (marks) => spansOf(marks.map((mark) => ({ mark })));
-            const bare = (name, value) => (name === "events" ? undefined : value);
-            return JSON.stringify(JSON.parse(cases).map(spans), bare);
-        }""",
-        json.dumps([list(map(attrs.asdict, marks)) for marks in cases]),
-    )
-    assert json.loads(found) == [list(map(attrs.asdict, spans_of(marks))) for marks in cases]
-    assert '"unpaired":true' in found
 
 
 def test_the_demo_fits_a_narrow_window_in_light_and_dark(page):

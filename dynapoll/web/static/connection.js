@@ -11,7 +11,6 @@ export const LONGEST_SILENCE_MS = 10_000;
  * It adds two of its own: "lost" and, when asking again won't help, "refused". Both give a text.
  */
 export async function listen(url, signal, receive) {
-  let lastId = "";
   for (let wait = 0.25; !signal.aborted; wait = Math.min(wait * 2, 4)) {
     const stalled = new AbortController();
     let problem = GONE;
@@ -22,10 +21,7 @@ export async function listen(url, signal, receive) {
     };
     try {
       expectMore();
-      const answer = await fetch(url, {
-        headers: { "Last-Event-ID": lastId },
-        signal: AbortSignal.any([signal, stalled.signal]),
-      });
+      const answer = await fetch(url, { signal: AbortSignal.any([signal, stalled.signal]) });
       if (!answer.ok) {
         problem = await answer.text();
         if (answer.status < 500) return receive("refused", problem);
@@ -33,8 +29,7 @@ export async function listen(url, signal, receive) {
         for await (const messages of batches(answer.body)) {
           expectMore();
           wait = 0.25;
-          for (const { id, event = "message", data } of messages) {
-            lastId = id ?? lastId;
+          for (const { event = "message", data } of messages) {
             if (data) receive(event, JSON.parse(data));
             if (event === "end") return;
           }

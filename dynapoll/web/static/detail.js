@@ -29,7 +29,7 @@ function item(event) {
   const whole = parse(event.item);
   const when = element("span", "dim", event.at === null ? "" : dateAndTime(event.at));
   when.title = event.at === null ? "" : clockTime(event.at);
-  const name = element("h3", "", HEADINGS[event.mark?.stage] ?? "Item");
+  const name = element("h3", "", HEADINGS[event.stage] ?? "Item");
   const heading = element("div", "tools", name, when, copyButton("the whole item", whole));
   return element("section", "", heading, element("div", "fields", ...whole.parts.map(field)));
 }

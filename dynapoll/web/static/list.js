@@ -52,7 +52,7 @@ async function refresh(extra, signal) {
   }
   const news = JSON.parse(text);
   known = { ...news, workflows: news.workflows?.sort(newestFirst) ?? known.workflows };
-  if (!known.error || !heardAt) heardAt = Date.now() / 1000;
+  if (known.is_current || !heardAt) heardAt = Date.now() / 1000;
   setText("list-problem", known.error ?? "");
   setText("scanned", scanStatus(known));
   show();
@@ -67,9 +67,9 @@ function newestFirst(one, other) {
   );
 }
 
-function scanStatus({ scanning, found, age, due_in, error }) {
+function scanStatus({ scanning, found, age, due_in, is_current }) {
   if (scanning) return `Scanning… ${found.toLocaleString()} found`;
-  if (due_in === null) return error ? "Out of date" : "Live from the stream";
+  if (due_in === null) return is_current ? "Live from the stream" : "Out of date";
   const seconds = (time) => (time < 59 ? `${Math.ceil(time)} s` : duration(time));
   const last = age === null ? "Not scanned yet" : `Scanned ${age < 5 ? "just now" : `${seconds(age)} ago`}`;
   return `${last} · next in ${seconds(due_in)}`;
@@ -90,7 +90,8 @@ function show() {
   const doubt = unknown ? ` (${unknown.toLocaleString()} unknown)` : "";
   setText("workflow-count", countOf(shown.length, workflows.length) + doubt + more);
   const none = age !== null ? "The table has no workflows yet." : known.error ? "" : "Reading…";
-  rows.show(shown, workflows.length ? "No workflow matches." : none);
+  const noMatch = age === null ? "No match yet. Still looking…" : "No workflow matches.";
+  rows.show(shown, workflows.length ? noMatch : none);
 }
 
 const isUnknown = ({ state }) => state === "unknown";

@@ -3,7 +3,6 @@
 
 import { byId, duration, element } from "./page.js";
 import { Rows } from "./rows.js";
-import { spansOf } from "./spans.js";
 
 // With more rows than this, the scale fits the calls in sight. They would be slivers otherwise.
 const MOST_ROWS_AT_FULL_SCALE = 60;
@@ -34,7 +33,8 @@ export class Timeline {
   }
 
   setEvents(events, endings) {
-    const spans = (this.#spans = spansOf(events));
+    const spans = (this.#spans = events.map((event) => event.span).filter(Boolean));
+    spans.sort((one, other) => one.start - other.start || (one.call !== null) - (other.call !== null));
     this.#spanOfEvent.clear();
     for (const span of spans) {
       span.key = span.events[0].order;
@@ -86,17 +86,19 @@ export class Timeline {
     return Math.min(Math.max((time - this.#from) / this.#length, 0), 1) * 100;
   }
 
-  #draw(row, { agent, call, start, end, reach, failed, unpaired, events }) {
+  #draw(row, { agent, call, start, end, reach, failed, unpaired, doubtful, remark, events }) {
     Object.assign(row, { className: `row span ${call === null ? "agent" : "call"}`, title: call ?? agent });
     const name = element("span", "name", call ?? agent);
     if (call !== null && this.#hasAgents) name.append(" ", element("span", "dim", agent));
-    const bar = element("span", `bar ${failed ? "failed" : end === null ? "open" : ""}`);
+    const bar = element("span", `bar ${failed ? "failed" : end === null ? "open" : doubtful ? "doubtful" : ""}`);
     bar.style.left = `${this.#percent(start)}%`;
     bar.style.right = `${100 - this.#percent(reach ?? this.#latest)}%`;
     const word = unpaired ? "unpaired" : reach === undefined ? this.#openWord : "unfinished";
     const note = element("span", "number dim", end === null ? word : "");
     // An end with no start and no duration says only when the call happened.
     if (end > start) note.append(duration(end - start));
+    // The note has no room for this, and would run over the bar.
+    if (remark) name.prepend(element("span", "badge", remark), " ");
     if (failed) note.prepend(element("span", "badge failed", "failed"), " ");
     if (events.some((event) => event.late)) note.prepend(element("span", "badge late", "late"), " ");
     row.replaceChildren(name, element("span", "track", bar), note);

@@ -24,6 +24,8 @@ class WorkflowView {
   #timeline;
   // By `order`, the text that sorts as the keys do. So a replay adds only what was missed.
   #known = new Map();
+  // During a replay, the known events that it hasn't yet confirmed. Otherwise `null`.
+  #unconfirmed = new Set();
   #events = [];
   #endings = [];
   #highest = "";
@@ -88,6 +90,9 @@ class WorkflowView {
 
   #receive(name, data) {
     if (name === "message") this.#add(data);
+    else if (name === "spans") this.#setSpans(data);
+    else if (name === "replay") this.#unconfirmed = new Set(this.#known.keys());
+    else if (name === "whole") this.#dropUnconfirmed();
     else if (name === "end") this.#link = { state: "stopped", problem: this.#link.problem };
     else if (name === "lost") this.#link = { state: "reconnecting", problem: data };
     else if (name === "refused") this.#link = { state: "refused", problem: data };
@@ -97,12 +102,33 @@ class WorkflowView {
   }
 
   #add(event) {
-    if (this.#known.has(event.order)) return;
+    this.#unconfirmed?.delete(event.order);
+    const before = this.#known.get(event.order);
+    if (before?.item === event.item) return;
     // In a replay the server can't know what came late.
-    event.late ||= event.order < this.#highest;
+    event.late ||= !before && event.order < this.#highest;
     if (event.order > this.#highest) this.#highest = event.order;
     this.#known.set(event.order, event);
     this.#hasNews = true;
+  }
+
+  #setSpans(changes) {
+    for (const [order, span] of changes) {
+      if (span) span.events = span.events.map((key) => this.#known.get(key));
+      this.#known.get(order).span = span;
+    }
+    this.#hasNews = true;
+  }
+
+  #dropUnconfirmed() {
+    for (const order of this.#unconfirmed) this.#known.delete(order);
+    if (this.#unconfirmed.has(this.#highest)) {
+      // Events were judged late against one that the table no longer has.
+      this.#highest = [...this.#known.keys()].sort().at(-1) ?? "";
+      for (const event of this.#known.values()) Object.assign(event, { late: false, text: null });
+    }
+    this.#hasNews ||= this.#unconfirmed.size > 0;
+    this.#unconfirmed = null;
   }
 
   #follow() {
@@ -179,7 +205,8 @@ class WorkflowView {
     );
     setText("event-count", countOf(shown.length, all.length));
     const none = this.#link.state === "live" ? "No events yet. They will appear as they come." : "";
-    this.#rows.show(shown, all.length ? "No event matches." : none);
+    const noMatch = this.#unconfirmed ? "No match yet. Still looking…" : "No event matches.";
+    this.#rows.show(shown, all.length ? noMatch : none);
     this.#showTimeline();
     if (this.#mustPoint && chosen) {
       this.#mustPoint = false;
