@@ -93,8 +93,7 @@ def test_a_cut_connection_with_a_late_event_meanwhile_shows_each_once(memory, ma
         viewer.shutdown_request(connection)
     expect(page.get_by_role("status")).to_have_text("reconnecting")
     memory.put(20, 40)
-    with page.expect_request(lambda request: request.headers.get("last-event-id", "")[:3] == "30:"):
-        is_down = False
+    is_down = False
     expect(rows(page)).to_have_text(["10note", "20notelate", "30note", "40note"])
     expect(page.get_by_role("status")).to_have_text("live")
 

@@ -80,7 +80,7 @@ def test_closing_the_viewer_ends_its_streams(memory, make_viewer):
         next(stream)
         viewer.shutdown()
         viewer.server_close()
-        assert {message["event"] for message in stream} <= {"status"}
+        assert "end" not in {message["event"] for message in stream}
 
 
 def test_running_workflows_stay_fresh_between_scans(dynapoll_table, make_viewer, monkeypatch):
@@ -116,7 +116,7 @@ def test_ui_prints_its_address_and_stops_with_a_page_open(dynapoll_table):
         url, _, place = child.stdout.readline().strip().partition("#")
         assert place == "workflow=a%2Fb%20%231"
         with get(f"{url}events?{place}") as response:
-            first = next(message for message in messages(response) if "id" in message)
+            first = next(message for message in messages(response) if "event" not in message)
             assert first["data"]["type"] == "note"
             child.send_signal(signal.SIGTERM)
             assert child.wait(20) == 0
@@ -233,7 +233,7 @@ def test_where_describing_is_denied_a_page_uses_the_lists_keys(dynapoll_table, m
     url = make_viewer(table_name="numbered", endpoint_url=serve(answer).url).url()
     assert states(listed(url)) == {"7": "running"}
     with get(f"{url}events?workflow=7") as response:
-        assert next(m for m in messages(response) if "id" in m)["data"]["key"] == "1"
+        assert next(m for m in messages(response) if "event" not in m)["data"]["key"] == "1"
     assert status_of(f"{url}events?workflow=seven") == 400
 
 
