@@ -51,11 +51,11 @@ def reported_seconds(event: DynamoDbEvent) -> float | None:
 
 
 def call_name(event: ToolCallEvent) -> str:
-    return ".".join(part for part in (event.system, event.operation) if part)
+    return ".".join(filter(None, (event.system, event.operation)))
 
 
 def has_error(event: DynamoDbEvent) -> bool:
-    return any(event.data.get(name) for name in ERROR_FIELDS)
+    return any(map(event.data.get, ERROR_FIELDS))
 
 
 def status_of(event: DynamoDbEvent) -> str:

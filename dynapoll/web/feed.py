@@ -15,12 +15,13 @@ import json
 from collections.abc import Generator, Iterator
 
 import attrs
+import msgspec
 
 from dynapoll.dynamodb.failures import THROTTLED
 from dynapoll.errors import DynapollError
 from dynapoll.events import DynamoDbEvent, check_workflow_id
 from dynapoll.run.loop import Run
-from dynapoll.run.source import CaughtUp, SourceStep, StopReason
+from dynapoll.run.source import CaughtUp, Page, SourceStep, StopReason
 from dynapoll.run.sync import WAIT_SLICE
 from dynapoll.sinks.foreground import Foreground
 from dynapoll.sinks.iteration import Iteration
@@ -74,6 +75,7 @@ class Feed(Stream):
         """
         run = Run(source, self._config)
         held: list[DynamoDbEvent] = []
+        put_off: list[DynamoDbEvent] = []
 
         def on_error(error: DynapollError) -> None:
             self._error, self._failed_after = error, run.stats.last_success
@@ -93,13 +95,18 @@ class Feed(Stream):
                 elif self._is_whole and any(outcome_of(e, self._with_endings) for e in events):
                     held = events
                     run.finish()
+                elif source.has_just_given_a_page and not source.has_caught_up:
+                    # Ask for the next page first, so that it comes while this one is described.
+                    put_off += events
+                    continue
                 else:
-                    yield from self._described(events)
+                    yield from self._described(put_off + events)
+                    put_off.clear()
                 if source.has_caught_up and not (stats.unfinished or self._is_whole):
                     self._is_whole = True
                     yield _message("whole", True)
                 yield self._status()
-        yield from self._described(sorted(held, key=lambda event: event.timestamp))
+        yield from self._described(sorted(put_off + held, key=lambda event: event.timestamp))
         return run.ending.reason if run.ending else None
 
     def _described(self, events: list[DynamoDbEvent]) -> Iterator[str]:
@@ -108,7 +115,7 @@ class Feed(Stream):
             rows = [messages.of_event(event, self._with_endings, self._spans) for event in chunk]
             # So that the list agrees with this page when the reader goes back to it.
             self._directory.note_change(self._workflow_id, afresh=any(r["ending"] for r in rows))
-            yield "".join(f"data: {json.dumps(row)}\n\n" for row in rows)
+            yield "".join(f"data: {_json(row)}\n\n" for row in rows)
         if changes := self._spans.take():
             yield _message("spans", changes)
 
@@ -122,13 +129,21 @@ class Feed(Stream):
 class _Source(WorkflowSource):
     """A source that says whether it has yet read as far as the workflow's last event."""
 
-    has_caught_up = False
+    has_caught_up = has_just_given_a_page = False
 
     def next_step(self, lane: str, now: float) -> SourceStep[DynamoDbEvent]:
         step = super().next_step(lane, now)
         self.has_caught_up |= isinstance(step, CaughtUp)
+        self.has_just_given_a_page = isinstance(step, Page)
         return step
 
 
 def _message(name: str, data: object) -> str:
-    return f"event: {name}\ndata: {json.dumps(data)}\n\n"
+    return f"event: {name}\ndata: {_json(data)}\n\n"
+
+
+def _json(data: object) -> str:
+    try:
+        return msgspec.json.encode(data).decode()  # Four times as fast as the fallback.
+    except UnicodeEncodeError:  # msgspec refuses text that has half of a surrogate pair.
+        return json.dumps(data)
