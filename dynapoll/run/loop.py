@@ -10,6 +10,7 @@ results and wake it. So a stop only has to record its reason and wake the loop, 
 any thread or signal handler. It waits for nothing but the user's code and the checkpoint's store.
 """
 
+import atexit
 import contextlib
 import threading
 from collections import deque
@@ -442,6 +443,12 @@ class Run(Generic[E]):
         else:
             self.life.errors.append(error)
         self.waker.wake()
+
+
+@atexit.register
+def stop_open_runs() -> None:
+    for run in open_runs.copy():
+        run.stop()
 
 
 def _leave_runs_to_parent() -> None:

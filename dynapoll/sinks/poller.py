@@ -26,7 +26,7 @@ from dynapoll.config import Config
 from dynapoll.errors import DynapollError, StateError
 from dynapoll.events.filtering import type_filter
 from dynapoll.run.clock import Clock
-from dynapoll.run.loop import Run, open_runs
+from dynapoll.run.loop import Run, stop_open_runs
 from dynapoll.run.narration import logger
 from dynapoll.run.source import E, Source, StopReason
 from dynapoll.run.stats import Stats
@@ -421,8 +421,7 @@ def _stop_at_exit() -> None:
             "Python is exiting just after start_polling(), which returns at once, so polling "
             "stops here. Call run() in its place, or wait() after it."
         )
-    for run in open_runs.copy():
-        run.stop()
+    stop_open_runs()
     for run in [run for poller in _pollers for run in poller._unannounced]:
         run.closed.wait(now + _DEFAULT_STOP_WAIT - real_monotonic())
 
