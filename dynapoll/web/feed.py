@@ -15,7 +15,6 @@ import json
 from collections.abc import Generator, Iterator
 
 import attrs
-import msgspec
 
 from dynapoll.dynamodb.failures import THROTTLED
 from dynapoll.errors import DynapollError
@@ -115,7 +114,7 @@ class Feed(Stream):
             rows = [messages.of_event(event, self._with_endings, self._spans) for event in chunk]
             # So that the list agrees with this page when the reader goes back to it.
             self._directory.note_change(self._workflow_id, afresh=any(r["ending"] for r in rows))
-            yield "".join(f"data: {_json(row)}\n\n" for row in rows)
+            yield "".join(f"data: {json.dumps(row)}\n\n" for row in rows)
         if changes := self._spans.take():
             yield _message("spans", changes)
 
@@ -139,11 +138,4 @@ class _Source(WorkflowSource):
 
 
 def _message(name: str, data: object) -> str:
-    return f"event: {name}\ndata: {_json(data)}\n\n"
-
-
-def _json(data: object) -> str:
-    try:
-        return msgspec.json.encode(data).decode()  # Four times as fast as the fallback.
-    except UnicodeEncodeError:  # msgspec refuses text that has half of a surrogate pair.
-        return json.dumps(data)
+    return f"event: {name}\ndata: {json.dumps(data)}\n\n"
