@@ -3,7 +3,7 @@
 import { GONE, LONGEST_SILENCE_MS } from "./connection.js";
 import {
   addressOf, byId, compare, countOf, dateAndTime, dateWords, duration, element, hasWords,
-  keepInAddress, lasted, pause, remember, setText,
+  idElement, keepInAddress, lasted, pause, remember, setText,
 } from "./page.js";
 import { Rows } from "./rows.js";
 
@@ -22,6 +22,7 @@ export async function open(address, signal) {
   rows = new Rows(byId("workflows"), { name: "workflows", keyOf: ({ id }) => id, draw, signal });
   filter.oninput = stateFilter.onchange = () => {
     keepInAddress({ filter: filter.value, state: stateFilter.value });
+    rows.point(null);
     rows.toNewest();
     show();
   };
@@ -52,7 +53,7 @@ async function refresh(extra, signal) {
   }
   const news = JSON.parse(text);
   known = { ...news, workflows: news.workflows?.sort(newestFirst) ?? known.workflows };
-  if (!known.error || !heardAt) heardAt = Date.now() / 1000;
+  if (known.is_current || !heardAt) heardAt = Date.now() / 1000;
   setText("list-problem", known.error ?? "");
   setText("scanned", scanStatus(known));
   show();
@@ -67,9 +68,9 @@ function newestFirst(one, other) {
   );
 }
 
-function scanStatus({ scanning, found, age, due_in, error }) {
+function scanStatus({ scanning, found, age, due_in, is_current }) {
   if (scanning) return `Scanning… ${found.toLocaleString()} found`;
-  if (due_in === null) return error ? "Out of date" : "Live from the stream";
+  if (due_in === null) return is_current ? "Live from the stream" : "Out of date";
   const seconds = (time) => (time < 59 ? `${Math.ceil(time)} s` : duration(time));
   const last = age === null ? "Not scanned yet" : `Scanned ${age < 5 ? "just now" : `${seconds(age)} ago`}`;
   return `${last} · next in ${seconds(due_in)}`;
@@ -90,7 +91,8 @@ function show() {
   const doubt = unknown ? ` (${unknown.toLocaleString()} unknown)` : "";
   setText("workflow-count", countOf(shown.length, workflows.length) + doubt + more);
   const none = age !== null ? "The table has no workflows yet." : known.error ? "" : "Reading…";
-  rows.show(shown, workflows.length ? "No workflow matches." : none);
+  const noMatch = age === null ? "No match yet. Still looking…" : "No workflow matches.";
+  rows.show(shown, workflows.length ? noMatch : none);
 }
 
 const isUnknown = ({ state }) => state === "unknown";
@@ -99,21 +101,25 @@ const took = ({ state, start, end }) => lasted(start, end, state === "running" ?
 function searchable(workflow) {
   const { id, state, first, start, type, error } = workflow;
   workflow.text ??= `${id} ${state} ${type} ${error} ${dateWords(start) || first}`.toLowerCase();
-  return `${workflow.text} ${took(workflow)}`;
+  return `${workflow.text} ${took(workflow)} ${quietFor(workflow)}`;
+}
+
+function quietFor({ state, end }) {
+  const isQuiet = ["running", "unknown"].includes(state) && end !== null && heardAt - end > 60;
+  return isQuiet ? `${duration(heardAt - end)} ago ` : "";
 }
 
 function draw(row, workflow) {
-  const { id, state, first, start, end, type, error } = workflow;
-  const isQuiet = (state === "running" || isUnknown(workflow)) && end !== null && heardAt - end > 60;
-  const quiet = element("span", "dim", isQuiet ? `${duration(heardAt - end)} ago ` : "");
+  const { id, state, first, start, type, error } = workflow;
+  const quiet = element("span", "dim", quietFor(workflow));
   Object.assign(row, { className: "row workflow", href: addressOf({ workflow: id }), title: id });
   const badge = element("span", `badge ${state}`, state);
   if (isUnknown(workflow)) badge.title = "Its latest events have no ending. Open it to read them all.";
   row.replaceChildren(
     element("span", "state", badge),
-    element("span", "name", id),
-    element("span", "last", type, " ", quiet, element("span", "wrong", error)),
-    element("span", "when dim", start === null ? first : dateAndTime(start)),
+    idElement("name", id),
+    element("span", "last", type, " ", quiet, element("span", "wrong", error.slice(0, 300))),
+    start === null ? idElement("when dim", first) : element("span", "when dim", dateAndTime(start)),
     element("span", "number", took(workflow)),
   );
 }
