@@ -53,29 +53,90 @@ def test_a_scrape_follows_the_conventions(promtool, scraped):
     promtool("check", "metrics", text=scraped)
 
 
-def case(firing, **values):
-    """After ten minutes of these values, exactly this alert is firing."""
-    series = [
-        {"series": f'dynapoll_{name}{{job="receipts"}}', "values": f"{value}+0x10"}
-        for name, value in values.items()
-    ]
-    alerts = [{"labels": f'{{alertname="{firing}"}}', "value": 1}] if firing else []
-    query = 'count by (alertname) (ALERTS{alertstate="firing"})'
-    check = {"expr": query, "eval_time": "10m", "exp_samples": alerts}
-    return {"interval": "1m", "input_series": series, "promql_expr_test": [check]}
+def every_15_s(value_at):
+    """Half an hour of scrapes. ``None`` is a failed one, which ends the series until the next."""
+    values = [value_at(second) for second in range(0, 1801, 15)]
+    return " ".join("stale" if value is None else str(value) for value in values)
 
 
-def test_the_alerts_fire_when_they_should(promtool):
-    [rules] = re.findall(r"^```yaml\n(groups:.*?)^```", PAGE, re.MULTILINE | re.DOTALL)
-    Path("rules.yml").write_text(rules)
-    promtool("check", "rules", "rules.yml")
-    cases = [
-        case(None, behind_seconds=11, parked_events=0),
-        case("DynapollNobodyDelivering", standing_by=1),
-        case("DynapollBehind", behind_seconds=400),
-        case(None, behind_seconds=400, backfilled_items=0),
-        case("DynapollBehind", behind_seconds=50_000, backfilled_items=9),
-        case("DynapollEventsParked", behind_seconds=11, parked_events=1),
-    ]
-    Path("cases.yml").write_text(json.dumps({"rule_files": ["rules.yml"], "tests": cases}))
+def holder(behind=lambda second: 11, **more):
+    return {"standing_by": lambda second: 0, "behind_seconds": behind} | more
+
+
+STANDBY = {"standing_by": lambda second: 1}
+
+
+def taking_turns(turn, **metrics):
+    """Two copies that are restarted in turn. Each is away for 30 s, and nobody holds for 45 s."""
+
+    def copy(number):
+        def holds(second):
+            return second // turn % 2 == number and second % turn >= 45
+
+        def standing_by(second):
+            is_away = second // turn % 2 != number and second % turn < 30
+            return None if is_away else int(not holds(second))
+
+        return {"standing_by": standing_by} | {
+            name: lambda second, value=value: value(second) if holds(second) else None
+            for name, value in metrics.items()
+        }
+
+    return [copy(0), copy(1)]
+
+
+def until(end, metrics):
+    return {
+        name: lambda second, value=value: value(second) if second < end else None
+        for name, value in metrics.items()
+    }
+
+
+def backfilling(behind):
+    return holder(lambda second: behind + second, backfilled_items=lambda second: second)
+
+
+INCIDENTS = {
+    "all is well": (None, [holder(parked_events=lambda second: 0), STANDBY]),
+    "deploys": (None, taking_turns(420, behind_seconds=lambda second: 11)),
+    "a backfill": (None, [backfilling(400), STANDBY]),
+    "a backfill of over 12 hours": ("Behind", [backfilling(50_000), STANDBY]),
+    "a slow handler": ("Behind", [holder(lambda second: second), STANDBY]),
+    # The probe kills each holder after stuck_after and three failures.
+    "a hung handler and restarts": ("Behind", taking_turns(330, behind_seconds=lambda s: s)),
+    "a parked event and restarts": (
+        "EventsParked",
+        taking_turns(300, behind_seconds=lambda second: 11, parked_events=lambda second: 1),
+    ),
+    "the standby dies": ("NoStandby", [holder(), until(300, STANDBY)]),
+    "both die": ("NobodyDelivering", [until(300, holder()), until(300, STANDBY)]),
+    "both stand by": ("NobodyDelivering", [STANDBY, STANDBY]),
+}
+
+
+def test_each_incident_fires_its_own_alert_and_no_other(promtool):
+    def case(incident, alert, copies):
+        series = [
+            {"series": f'dynapoll_{name}{{job="receipts",instance="{number}"}}', "values": values}
+            for number, copy in enumerate(copies)
+            for name, values in zip(copy, map(every_15_s, copy.values()), strict=True)
+        ]
+        firing = [{"labels": f'{{alertname="Dynapoll{alert}"}}', "value": 1}] if alert else []
+        query = 'count by (alertname) (ALERTS{alertstate="firing"})'
+        # It must go on firing, at every minute of the second half.
+        checks = [
+            {"expr": query, "eval_time": f"{minute}m", "exp_samples": firing}
+            for minute in range(15, 31)
+        ]
+        return {
+            "name": incident,
+            "interval": "15s",
+            "input_series": series,
+            "promql_expr_test": checks,
+        }
+
+    tests = [case(incident, *story) for incident, story in INCIDENTS.items()]
+    rules = shutil.copy(ROOT / "docs/alerts.yml", "alerts.yml")
+    plan = {"rule_files": [rules], "evaluation_interval": "15s", "tests": tests}
+    Path("cases.yml").write_text(json.dumps(plan))
     promtool("test", "rules", "cases.yml")
