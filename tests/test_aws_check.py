@@ -6,10 +6,14 @@ import re
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import boto3
 import pytest
+from botocore.validate import validate_parameters
 
+from tests.aws_check.bulk import bulk_import
+from tests.aws_check.table import Table, mark_of
 from tests.support.servers import ROOT, process
 
 COMMAND = [sys.executable, "-m", "tests.aws_check"]
@@ -27,7 +31,7 @@ def findings(result):
     """What it printed under each numbered heading."""
     assert (result.returncode, result.stderr) == (0, "")
     found = re.findall(r"^(\d+)\. .*\n((?:   .*\n)+)", result.stdout, re.MULTILINE)
-    assert [int(number) for number, _ in found] == list(range(1, 11))
+    assert [int(number) for number, _ in found] == list(range(1, 12))
     return {int(number): text for number, text in found}
 
 
@@ -59,7 +63,7 @@ def test_it_makes_no_request_unless_told_to_run_and_where(
     assert said in " ".join((result.stdout + result.stderr).split())
 
 
-def test_it_reports_all_ten_points_and_deletes_its_table(moto):
+def test_it_reports_every_point_and_deletes_its_table(moto):
     found = findings(result := run(command(moto)))
     assert "This server isn't AWS" in result.stdout
     assert "Not in 6 requests" in found[1]
@@ -68,8 +72,46 @@ def test_it_reports_all_ten_points_and_deletes_its_table(moto):
     assert "Of 5 writes: median" in found[5]
     assert "within a shard: 0 of 4." in found[6]
     assert ("Yes:" in found[7], "Yes:" in found[8]) == (True, True)
-    assert ("Not settled" in found[9], "Not settled" in found[10]) == (True, True)
+    assert ("Not settled" in found[9], "Not settled" in found[11]) == (True, True)
+    assert "it needs --bucket" in found[10]
     assert leftovers(moto) == []
+
+
+def test_it_tells_which_tier_of_bulk_import_writes_no_record(moto, serve):
+    objects = {}
+
+    def answer(exchange):
+        status, body, _ = exchange.fetch(moto)
+        if exchange.operation == "GetRecords":
+            reply = json.loads(body)
+            reply["Records"] = [r for r in reply["Records"] if mark_of(r) != "ACCELERATED"]
+            return exchange.reply(200, reply)
+        return exchange.reply(status, body)
+
+    def start(TableName, InputS3Configuration, **_):
+        item = json.loads(objects[InputS3Configuration["S3KeyPrefix"]])["Item"]
+        table.db.put_item(TableName=TableName, Item=item)
+        return {"BulkOperationDescription": {"BulkOperationArn": "arn"}}
+
+    def checked(**request):
+        shape = table.db.meta.service_model.operation_model("StartBulkPutItems").input_shape
+        validate_parameters(request, shape)
+        return start(**request)
+
+    with Table("us-east-1", None, serve(answer).url) as table:
+        table.db.start_bulk_put_items = checked
+        table.db.describe_bulk_operation = lambda **_: {
+            "BulkOperationDescription": {"BulkOperationStatus": "COMPLETED"}
+        }
+        table.s3 = SimpleNamespace(
+            put_object=lambda Bucket, Key, Body: objects.update({Key: Body}),
+            list_objects_v2=lambda **_: {"Contents": [{"Key": key} for key in objects]},
+            delete_object=lambda Bucket, Key: objects.pop(Key),
+        )
+        standard, accelerated = bulk_import(table, "bucket", idle=0)
+    assert standard.startswith("STANDARD: Yes")
+    assert accelerated.startswith("ACCELERATED: NO")
+    assert objects == {}
 
 
 class Unkind:
@@ -128,7 +170,7 @@ def test_it_notices_a_server_that_breaks_the_assumptions(ministack, serve):
     assert "Date header: 1 of 5" in found[6]
     assert ("NO, it is refused" in found[7], "NO:" in found[8]) == (True, True)
     assert "2 of 2 refused (LimitExceededException 2)" in found[9]
-    assert "ENABLING: 1 of 2." in found[10]
+    assert "ENABLING: 1 of 2." in found[11]
     assert leftovers(ministack) == []
 
 
@@ -181,5 +223,5 @@ def test_a_table_that_cannot_be_deleted_is_named_with_the_cure(moto, serve):
 
     result = run(command(serve(answer).url))
     [name] = leftovers(moto)
-    assert (result.returncode, result.stdout.count("Not settled")) == (1, 10)
+    assert (result.returncode, result.stdout.count("Not settled")) == (1, 11)
     assert f"aws dynamodb delete-table --table-name {name} --region us-east-1" in result.stderr

@@ -12,7 +12,7 @@ from tests.aws_check import checks
 from tests.aws_check.table import NotSettled, Table
 
 ABOUT = """\
-Measures ten things that dynapoll assumes of DynamoDB and its streams, with plain boto3. It makes
+Measures what dynapoll assumes of DynamoDB and its streams, with plain boto3. It makes
 one on-demand table named dynapoll-check-..., touches no other, and deletes it at the end, also
 after a failure or Ctrl-C. It takes about seven minutes and makes some 800 small writes and
 a few thousand reads, which costs less than one US cent. Nothing happens without --run.
@@ -32,6 +32,10 @@ def main():
         type=int,
         metavar="SECONDS",
         help="the length of each of the two pauses that give the stream empty pages (default: 120)",
+    )
+    parser.add_argument(
+        "--bucket",
+        help="an S3 bucket for the check of bulk imports, which adds their time and cost",
     )
     parser.add_argument("--quick", action="store_true", help="take tiny samples, as a rehearsal")
     options = parser.parse_args()
@@ -62,7 +66,7 @@ def run(options):
     if not is_aws(endpoint):
         print("This server isn't AWS, so nothing below says how AWS behaves.")
     with table:
-        for number, title, check in checks.Checks(table, sizes).in_order():
+        for number, title, check in checks.Checks(table, sizes, options.bucket).in_order():
             print(f"\n{number}. {title}", flush=True)
             try:
                 for finding in check():

@@ -1,4 +1,4 @@
-"""The ten checks. Each yields sentences about what it measured, or raises ``NotSettled``."""
+"""The checks. Each yields sentences about what it measured, or raises ``NotSettled``."""
 
 import collections
 import itertools
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from botocore.exceptions import ClientError
 
+from tests.aws_check.bulk import bulk_import
 from tests.aws_check.table import (
     NOT_FOUND,
     PACE,
@@ -53,8 +54,8 @@ class Timed(NamedTuple):
 
 
 class Checks:
-    def __init__(self, table, sizes):
-        self.table, self.sizes = table, sizes
+    def __init__(self, table, sizes, bucket):
+        self.table, self.sizes, self.bucket = table, sizes, bucket
         # What one check leaves for a later one.
         self._pair = self._timed = None
 
@@ -70,6 +71,10 @@ class Checks:
             ("Can a BETWEEN query start after its own lower bound?", self.between),
             ("Can a scan jump to the next partition key?", self.scan_jumps),
             ("How fast can one shard be read, and what is the error beyond that?", self.read_limit),
+            (
+                "Does a bulk import write stream records?",
+                lambda: bulk_import(self.table, self.bucket, min(self.sizes.idle, 10)),
+            ),
             ("When does a stream start to capture writes?", self.new_stream),
         ]
         return [(number, *check) for number, check in enumerate(checks, 1)]

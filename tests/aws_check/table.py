@@ -49,11 +49,11 @@ def time_of(record):
     return record["dynamodb"]["ApproximateCreationDateTime"].timestamp()
 
 
-def wait_for(condition, what):
-    deadline = time.monotonic() + PATIENCE
+def wait_for(condition, what, patience=PATIENCE):
+    deadline = time.monotonic() + patience
     while not (value := condition()):
         if time.monotonic() > deadline:
-            raise NotSettled(f"gave up after {PATIENCE} s of waiting for {what}")
+            raise NotSettled(f"gave up after {patience} s of waiting for {what}")
         time.sleep(PACE)
     return value
 
@@ -98,6 +98,7 @@ class Table:
         # A local server serves its own stream. With one attempt, no throttling is hidden.
         url = self.db.meta.endpoint_url
         self.streams = client("dynamodbstreams", None if is_aws(url) else url, 1)
+        self.s3 = client("s3", None if is_aws(url) else url, 3)
 
     def _count(self, event_name, **_):
         self.requests[event_name.rpartition(".")[2]] += 1
