@@ -1,5 +1,6 @@
 """The manual, followed page by page in an empty folder."""
 
+import inspect
 import os
 import re
 import shutil
@@ -16,7 +17,7 @@ from tests.conftest import need
 from tests.support.servers import DYNAPOLL, ROOT, on_a_port, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^```(python|sh)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r"^```(python|sh|output)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 SAVE_AS = re.compile(r"# (add to )?(\S+\.py)\n")
 
 
@@ -27,6 +28,7 @@ def read(page):
 def succeed(*command):
     result = subprocess.run(command, capture_output=True, text=True, timeout=100)
     assert result.returncode == 0, f"{command[-1]}\n{result.stdout}\n{result.stderr}"
+    return result.stdout
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(read(p))], ids=lambda p: p.name)
@@ -42,12 +44,24 @@ def test_the_snippets_run(page, dynapoll_table, monkeypatch, stack):
         text = text.replace("localhost:3001", f"127.0.0.1:{port}")
     for language, code in BLOCK.findall(text):
         if language == "sh":
-            succeed("sh", "-ec", code)
+            printed = succeed("sh", "-ec", code)
+        elif language == "output":  # An ellipsis stands for any text within a line.
+            assert re.fullmatch(".*".join(map(re.escape, code.split("…"))), printed), printed
         elif target := SAVE_AS.match(code):
             with open(target[2], "a" if target[1] else "w") as file:
                 file.write(code)
         else:
-            succeed(sys.executable, "-c", code)
+            printed = succeed(sys.executable, "-c", code)
+
+
+def test_the_reference_has_each_functions_real_signature():
+    reference = read("docs/api.md").replace('"', "'")
+    for package in (dynapoll, changes):
+        public = [getattr(package, name) for name in package.__all__]
+        for function in filter(inspect.isfunction, public):
+            parameters = inspect.signature(function).parameters.values()
+            bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+            assert f"`{function.__name__}{bare}`" in reference
 
 
 def test_every_public_name_and_setting_is_in_the_manual():
