@@ -72,16 +72,19 @@ def read_table(count, threads=0, settings=None):
 
 def rate(options):
     count = round(500_000 * options.size)
-    read = partial(apart, read_table, count)
-    contestants = {
-        "boto3": partial(read, 1),
-        "boto3, 16 threads": partial(read, 16),
-        "dynapoll": partial(read, 0, UNLIMITED),
-        "dynapoll, stream_delay=2": partial(read, 0, UNLIMITED | AS_ON_AWS),
-    }
+
+    def read(latency, items, *arguments):
+        with serving(serve, items, latency):
+            return apart(read_table, items, *arguments)
+
     for latency in 0.1, 0:
-        with serving(serve, count, latency):
-            runs = interleaved(min(options.rounds, 3), contestants)
+        # boto3 has no fixed waits, so a tenth of the table gives its rate.
+        contestants = {
+            "boto3": partial(read, latency, count // 10, 1),
+            "boto3, 16 threads": partial(read, latency, count // 10, 16),
+            "dynapoll": partial(read, latency, count, 0, UNLIMITED | AS_ON_AWS),
+        }
+        runs = interleaved(min(options.rounds, 3), contestants)
         print(f"  {count:,} items, with {latency * 1000:g} ms added to each reply")
         for name, results in runs.items():
             rates, cpu, peaks = zip(*results, strict=True)
