@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import sys
 import time
 from decimal import Decimal
@@ -15,6 +16,7 @@ from dynapoll.checkpoints.stores.file import FileStore
 from dynapoll.testing import EventRecorder
 from tests.benchmarks.feed import host, sample_task, without_syncing
 from tests.benchmarks.measure import report
+from tests.checkpoints.crash_scenario import BLOWS, Followers
 from tests.support import http
 from tests.support.servers import process
 from tests.support.sources import Sources
@@ -165,7 +167,9 @@ def takeover(options):
 
 
 def crashes(options):
-    from tests.support.lease_crashes import crash_run  # Windows has no SIGSTOP.
-
-    damage = crash_run(os.environ["DYNAPOLL_ENDPOINT_URL"], "checkpoints", 20_000, 30, 100)
-    report("20,000 events in pages of 100", damage)
+    followers = Followers(os.environ["DYNAPOLL_ENDPOINT_URL"], "checkpoints", page_size=100)
+    followers.run(20_000, random.Random(2).sample(BLOWS * 10, 30))
+    report("20,000 events in pages of 100, 30 blows", followers.damage())
+    report("repeats, by share of the events", followers.repeats_by_share())
+    report("tenures", len(followers.network.holders))
+    report("the checkpoint's requests", dict(followers.network.counts))

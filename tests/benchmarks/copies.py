@@ -20,9 +20,9 @@ from tests.benchmarks import backfill, streams
 from tests.benchmarks.backlog import peak_megabytes
 from tests.benchmarks.measure import apart, interleaved, ratios, report, spread
 from tests.benchmarks.template_table import TemplateTable
+from tests.mirror.crash_scenario import BLOWS, Mirrors
 from tests.support import stream_hosts
 from tests.support.copies import PostgresCopy, SqliteCopy
-from tests.support.copy_crashes import crash_run
 from tests.support.postgres import postgres
 from tests.support.servers import DYNAPOLL, eventually, process
 
@@ -179,5 +179,5 @@ def delay_to_row(copy, count):
 def crashes(options):
     writes = round(200_000 * options.size)
     for name, make in each_database():
-        for label, value in crash_run(make(), writes).items():
+        for label, value in Mirrors(make()).run(writes, BLOWS).counts.items():
             report(f"{name}, {label}", value)

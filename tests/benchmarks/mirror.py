@@ -7,7 +7,7 @@ from functools import partial
 
 from tests.benchmarks.measure import apart, interleaved, ratios, report, sample_item, spread
 from tests.benchmarks.streams import FIRST, serve_stored, serving
-from tests.support.django_crashes import FAULTS, crash_run, project_environment
+from tests.django.crash_scenario import BLOWS, Commands, project_environment
 from tests.support.postgres import postgres
 
 
@@ -62,8 +62,10 @@ def batch_rate(options):
 
 
 def crashes(options):
-    events, faults = int(20_000 * options.size), max(int(30 * options.size), len(FAULTS))
-    chosen = (FAULTS * faults)[:faults]
+    events, faults = int(20_000 * options.size), max(int(30 * options.size), len(BLOWS))
+    chosen = (BLOWS * faults)[:faults]
     random.Random(1).shuffle(chosen)
     with postgres() as cluster:
-        report(f"{events:,} events, {faults} faults", crash_run(cluster, events, chosen))
+        report(
+            f"{events:,} events, {faults} faults", Commands(cluster).run(events, chosen).damage()
+        )

@@ -11,7 +11,8 @@ from dynapoll.testing import ManualClock
 from tests.benchmarks.checkpoints import Metered
 from tests.benchmarks.measure import report
 from tests.benchmarks.streams import serving
-from tests.support import http, worker_crashes
+from tests.streams.crash_scenarios import with_checkpoints
+from tests.support import http
 from tests.support.servers import eventually, free_port
 from tests.support.stream import Simulator
 
@@ -26,7 +27,7 @@ for _ in range(int(sys.argv[2])):
 
 
 def serve_idle(checkpoints_url):
-    with worker_crashes.with_checkpoints(Simulator(shards=SHARDS), checkpoints_url) as url:
+    with with_checkpoints(Simulator(shards=SHARDS), checkpoints_url) as url:
         print(json.dumps(url), flush=True)
         sys.stdin.read()
 

@@ -22,10 +22,10 @@ from tests.benchmarks.measure import (
     spread,
     started,
 )
+from tests.streams.crash_scenarios import Follower
 from tests.support import stream_hosts
 from tests.support.servers import eventually
 from tests.support.stream import Simulator
-from tests.support.stream_crashes import crash_run
 
 BLOOP = "bloop==3.1.1"
 LIVE_SECONDS = 30
@@ -119,10 +119,12 @@ many_shards = partial(live, shards=100, delay=0.02, workflows=100, rate=200)
 
 def crashes(options):
     writes, rollovers, kills = (max(round(n * options.size), 1) for n in (200_000, 50, 20))
-    damage = crash_run(writes, rollovers, kills)
-    repeats = damage.repeats_by_kill
+    follower = Follower(rollovers).run(writes, ["kill"] * kills)
+    damage, repeats = follower.damage(), follower.promised_repeats(kills)
+    out_of_order = damage.out_of_order + sum(map(follower.steps_back, follower.runs()))
+    failed, requests = follower.counts["failed requests"], len(follower.proxy.requests)
     report(f"{writes:,} writes", f"{rollovers} rollovers, {kills} kills")
-    report("requests failed", f"{damage.failed_requests:,} of {damage.requests:,}")
-    report("lost; out of order", f"{damage.lost}; {damage.out_of_order}")
+    report("requests failed", f"{failed:,} of {requests:,}")
+    report("lost; out of order", f"{damage.lost}; {out_of_order}")
     report("repeats of a killed run's last page", f"{sum(repeats):,}, at most {max(repeats):,}")
-    report("other repeats", damage.unpromised_repeats)
+    report("other repeats", damage.repeats - sum(repeats))

@@ -19,7 +19,8 @@ from tests.benchmarks import empty_handler
 from tests.benchmarks.backlog import FIRST, fill, peak_megabytes
 from tests.benchmarks.measure import apart, interleaved, ratios, report, sample_item, spread
 from tests.benchmarks.streams import LIVE_SECONDS, serve_live, serve_stored, serving
-from tests.support import stream_hosts, worker_crashes
+from tests.streams.crash_scenarios import Workers, with_checkpoints
+from tests.support import stream_hosts
 from tests.support.servers import ROOT, eventually
 from tests.support.stream import Simulator
 
@@ -33,7 +34,7 @@ def serve_keys(count, keys, checkpoints_url):
     simulator = Simulator()
     for number in range(count):
         simulator.put(sample_item(f"wf-{number % keys}", FIRST + number))
-    with worker_crashes.with_checkpoints(simulator, checkpoints_url) as url:
+    with with_checkpoints(simulator, checkpoints_url) as url:
         print(json.dumps(url), flush=True)
         sys.stdin.read()
 
@@ -200,9 +201,12 @@ def stuck_key(options):
 def crashes(options):
     plan = {"writes": 1_000_000, "rollovers": 50, "kills": 10, "freezes": 10}
     plan = {name: max(round(count * options.size), 1) for name, count in plan.items()}
-    damage = worker_crashes.crash_run(os.environ["DYNAPOLL_ENDPOINT_URL"], "checkpoints", **plan)
+    chosen = ["kill"] * plan["kills"] + ["freeze"] * plan["freezes"]
+    random.Random(1).shuffle(chosen)
+    workers = Workers(os.environ["DYNAPOLL_ENDPOINT_URL"], "checkpoints", plan["rollovers"])
+    damage = workers.run(plan["writes"], chosen).damage()
     blows = f"{plan['kills']} kills, {plan['freezes']} freezes"
-    report(f"{plan['writes']:,} writes", f"{damage.rollovers} rollovers, {blows}")
-    report("calls that raised", f"{damage.raised:,}")
+    report(f"{plan['writes']:,} writes", f"{workers.closed_shards()} rollovers, {blows}")
+    report("calls that raised", f"{workers.raised:,}")
     report("lost; out of order", f"{damage.lost}; {damage.out_of_order}")
     report("repeats", f"{damage.repeats:,}")

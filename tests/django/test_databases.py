@@ -10,7 +10,7 @@ import django
 import pytest
 
 from tests.conftest import need
-from tests.support.django_crashes import FAULTS, Damage, crash_run, project_environment
+from tests.django.crash_scenario import BLOWS, Commands, project_environment
 from tests.support.mariadb import find_mariadb, mariadb
 from tests.support.postgres import find_postgres, postgres
 from tests.support.servers import ROOT
@@ -55,4 +55,5 @@ def test_inside_a_project(suite, database, request):
 
 
 def test_each_row_is_written_once_through_every_kind_of_crash(cluster):
-    assert crash_run(cluster, 800, FAULTS) == Damage(lost=0, repeated=0, failed_copies=0)
+    damage = Commands(cluster).run(800, BLOWS).damage()
+    assert (damage.lost, damage.repeats) == (0, 0)

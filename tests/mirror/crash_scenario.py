@@ -1,44 +1,55 @@
 """Two mirrors of one busy table, through kills, rollovers, a database restart and three gaps."""
 
-import collections
 import contextlib
 import os
-import random
 import subprocess
 import threading
 
 from tests.support.copies import in_order
-from tests.support.servers import DYNAPOLL, eventually, process, run
+from tests.support.crashes import Scenario
+from tests.support.servers import DYNAPOLL, eventually, run
 from tests.support.stream import DAY, Simulator
 from tests.support.stream_hosts import lock, on_loopback
 
-_ROUNDS = 40
+_MISHAPS = {10: "replace_the_stream", 18: "restart_the_database", 28: "have_a_gap_in_a_backfill"}
+BLOWS = ["kill" if share % 2 else _MISHAPS.get(share) for share in range(40)]
 
 
-class _Story:
-    def __init__(self, copy, writes, stack):
-        self.copy, self.stack, self.chance = copy, stack, random.Random(1)
-        self.keys, self.table, self.counts = writes // 5, {}, collections.Counter()
-        self.server = Simulator(shards=2)
+class Mirrors(Scenario):
+    """Rows hold no history, so ``run`` raises unless they end exact and ``--verify`` is right."""
+
+    rollovers, timeout, window = 40, 300, (0.5, 1)
+
+    def __init__(self, copy):
+        self.copy, self.table, self.server = copy, {}, Simulator(shards=2)
         self.server.lag, self.server.empty_pages, self.server.scan_size = 0.2, 1, 500
-        url = stack.enter_context(on_loopback(self.server))
-        self.environment = os.environ | {"DYNAPOLL_ENDPOINT_URL": url}
-        self.mirrors = [self.start(), self.start()]
+        self.written, self.reads = -1, 0
 
-    def start(self):
+    def set_up(self):
+        self.keys = self.writes // 5
+        url = self.stack.enter_context(on_loopback(self.server))
+        self.environment = os.environ | {"DYNAPOLL_ENDPOINT_URL": url}
         flags = ["--stream-delay", "0.3", "--interval", "0.05", "--max-backoff", "0.2"]
-        command = [*DYNAPOLL, "mirror", self.copy.target, *flags]
-        return self.stack.enter_context(
-            process(command, env=self.environment, stderr=subprocess.DEVNULL)
-        )
+        options = dict.fromkeys(["stdout", "stderr"], subprocess.DEVNULL)
+        return [*DYNAPOLL, "mirror", self.copy.target, *flags], options | {"env": self.environment}
 
     def supervise(self):
-        for index, child in enumerate(self.mirrors):
-            if child.poll() is not None:
-                self.counts[f"exits with {child.returncode}"] += 1
-                self.mirrors[index] = self.start()
+        """A mirror may end by itself, and is then started again, as a service would be."""
+        for mirror in [mirror for mirror in self.copies if mirror.poll() is not None]:
+            self.reap(mirror)
+            self.replace()
 
-    def write(self, count):
+    def write(self, numbers):
+        if not numbers.start:
+            eventually(lambda: not self.is_backfilling(), self.timeout)
+        self.reads = self.server.calls["GetRecords"] + self.chance.randint(5, 40)
+        super().write(numbers)
+
+    def put(self, number):
+        self.change(1)
+        self.written = number
+
+    def change(self, count):
         for _ in range(count):
             key = self.chance.randrange(self.keys)
             item = {"workflow_id": f"wf-{key % 50}", "timestamp": key}
@@ -50,14 +61,10 @@ class _Story:
                     self.server.put(self.table[key])
             self.counts["writes"] += 1
 
-    def kill(self):
-        """Both, so that one of them is the writer."""
-        for child in self.mirrors:
-            child.kill(), child.wait()
-
-    def kill_the_older(self):
-        self.mirrors.reverse()
-        self.mirrors[1].kill()
+    def holder(self, least):
+        """The older mirror, once the stream has been read a few more times."""
+        is_due = self.written >= least and self.server.calls["GetRecords"] > self.reads
+        return is_due and self.copies[0]
 
     def roll_over(self):
         with lock:
@@ -66,30 +73,32 @@ class _Story:
             self.server.failures["GetRecords"] += ["InternalServerError"] * 2
         self.counts["rollovers"] += 1
 
-    def replace_the_stream(self):
+    def replace_the_stream(self, holder):
         with lock:
             self.server.turn_off()
-            self.write(self.keys // 20)
+            self.change(self.keys // 20)
             self.server.turn_on(shards=2)
         self.counts["gaps"] += 1
 
     def be_down_for_two_days(self):
-        self.kill()
-        self.write(self.keys // 20)
+        while self.copies:
+            self.kill(self.copies[0])
+        self.change(self.keys // 20)
         self.server.skew += 2 * DAY
+        self.replace()
         self.counts["gaps"] += 1
 
-    def have_a_gap_during_a_backfill(self):
+    def have_a_gap_in_a_backfill(self, holder):
         self.await_backfill()
         self.be_down_for_two_days()
         scans = self.server.calls["Scan"]
         self.server.scan_size = max(len(self.table) // 200, 1)
         self.wait(lambda: self.server.calls["Scan"] > scans + 20)
         assert self.is_backfilling()
-        self.replace_the_stream()
+        self.replace_the_stream(holder)
         self.server.scan_size = 500
 
-    def restart_the_database(self):
+    def restart_the_database(self, holder):
         if self.copy.is_postgres:
             self.copy.cluster.stop(), self.copy.cluster.start()
             self.counts["database restarts"] += 1
@@ -102,15 +111,12 @@ class _Story:
     def await_backfill(self):
         self.wait(lambda: not self.is_backfilling())
 
-    def wait(self, condition):
-        eventually(lambda: self.supervise() or condition(), timeout=300)
-
     def verify_while_writing(self):
         done = threading.Event()
 
         def write():
             while not done.wait(0.01):
-                self.write(5)
+                self.change(5)
 
         (writer := threading.Thread(target=write)).start()
         try:
@@ -134,27 +140,9 @@ class _Story:
         key_hash = ", 'x'" * self.copy.is_postgres
         self.copy.query(f"INSERT INTO workflow_events VALUES ('planted', -3, '{{}}', 0{key_hash})")
 
-
-def crash_run(copy, writes):
-    """Returns what it did. It raises unless the copy ends exact, and ``--verify`` is right."""
-    with contextlib.ExitStack() as stack:
-        story = _Story(copy, writes, stack)
-        story.await_backfill()
-        mishaps = {
-            10: story.replace_the_stream,
-            18: story.restart_the_database,
-            28: story.have_a_gap_during_a_backfill,
-        }
-        for number in range(_ROUNDS):
-            for step in [story.roll_over, story.kill_the_older if number % 2 else story.supervise]:
-                story.write(writes // _ROUNDS // 2)
-                step()
-            mishaps.get(number, story.supervise)()
-            reads = story.server.calls["GetRecords"] + story.chance.randint(5, 40)
-            story.wait(lambda reads=reads: story.server.calls["GetRecords"] > reads)
-        story.wait(story.is_exact)
-        story.await_backfill()
-        assert story.verify_while_writing() == (0, [])
-        story.plant_faults()
-        assert story.verify_while_writing() == (1, ["different", "extra", "missing"])
-        return dict(story.counts)
+    def finish(self, holder):
+        self.wait(self.is_exact)
+        self.await_backfill()
+        assert self.verify_while_writing() == (0, [])
+        self.plant_faults()
+        assert self.verify_while_writing() == (1, ["different", "extra", "missing"])
