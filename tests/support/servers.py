@@ -10,9 +10,14 @@ import threading
 from pathlib import Path
 
 from dynapoll._util.monotonic import real_monotonic
+from tests.support import forked
 
 ROOT = Path(__file__).parents[2]
 DYNAPOLL = [sys.executable, "-m", "dynapoll"]
+# Python reads these only as it starts.
+_AT_START = {
+    name: os.environ.get(name) for name in ("LANG", "LC_ALL", "PYTHONIOENCODING", "PYTHONUTF8")
+}
 
 
 def eventually(condition, timeout=20):
@@ -102,6 +107,14 @@ def ministack(folder):
 
 
 def run(*arguments, **options):
-    """The command line, to its end."""
+    """The command line, to its end. It is a fork, unless only a new process can be as asked."""
+    arguments, environment = list(map(str, arguments)), options.get("env", os.environ)
+    is_usual = all(environment.get(name) == value for name, value in _AT_START.items())
+    if is_usual and options.keys() <= {"env"}:
+        return forked.run(arguments, environment, timeout=90)
+    return run_afresh(*arguments, **options)
+
+
+def run_afresh(*arguments, **options):
     command = [*DYNAPOLL, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=90, **options)
