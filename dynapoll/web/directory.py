@@ -86,6 +86,8 @@ class Directory:
         self._version = 0
         self._error: str | None = None
         self._is_working = self._is_scanning = False
+        # Whether an outage has cut the scan in two, so that its first part may be of an old table.
+        self._is_split = False
         self._scanned_at: float | None = None
         # When each job is next due, on the monotonic clock. -inf is at once, and inf is never.
         self._scan_due = self._watch_due = self._changes_due = -inf
@@ -207,8 +209,10 @@ class Directory:
             with self._lock:
                 self._error, self._watch_due = problem, real_monotonic() + _LEAST_REST
                 # After an outage the table may be a new one, so it is scanned soon.
-                if is_outage or (self._is_scanning and self._scan is not None):
+                if is_outage or (self._is_scanning and (self._scan is not None or self._is_split)):
                     self._scan_due = self._watch_due
+                    is_cut = is_outage and bool(self._found)
+                    self._is_split = self._scan is not None and (self._is_split or is_cut)
                 elif self._is_scanning:
                     self._scan_due = inf if self._stream_suffices else self._next_scan()
                 self._is_working = self._is_scanning = False

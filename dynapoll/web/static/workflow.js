@@ -40,6 +40,7 @@ class WorkflowView {
   #floodUntil = 0;
   #wasLive = false;
   #mustPoint;
+  #mustFocusTimeline;
 
   constructor(address, signal) {
     [this.#id, this.#signal, this.#chosenKey] = [address.workflow, signal, address.event];
@@ -50,6 +51,7 @@ class WorkflowView {
     setText("workflow-id", this.#id.replace(/^(.{60}).{2,}(.{60})$/su, "$1…$2"));
     byId("back").href = recall("list") ?? "#";
     byId("workflow-view").dataset.chosenIn = address.in === "timeline" ? "timeline" : "events";
+    this.#mustFocusTimeline = address.in === "timeline";
     byId("timeline-panel").hidden = byId("show-timeline").hidden = true;
 
     const options = (list) => {
@@ -210,10 +212,12 @@ class WorkflowView {
     const chosen = this.#chosenKey ? all.find((event) => event.key === this.#chosenKey) : undefined;
     const span = this.#timeline.spanOf(chosen);
     this.#placeTimeline();
-    // After a reload, the focus goes back to the list that the item was chosen in.
-    const list = byId(byId("workflow-view").dataset.chosenIn);
-    if (chosen && byId("detail").hidden && document.activeElement === byId("events")) list.focus();
     showDetail(chosen ? [...new Set([chosen, ...(span?.events ?? [])])] : []);
+    // After a reload, the focus goes back to the timeline, once that has come.
+    if (this.#mustFocusTimeline && byId("timeline").clientHeight) {
+      this.#mustFocusTimeline = false;
+      if ([byId("events"), document.body].includes(document.activeElement)) byId("timeline").focus();
+    }
     this.#showState();
 
     const fits = hasWords(filter.value);
