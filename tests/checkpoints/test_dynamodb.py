@@ -298,7 +298,7 @@ class TestBadInput(OnDynalite):
         [
             ({"version": 2}, "newer dynapoll"),
             ({"version": "one"}, "damaged"),
-            ({"tail": '{"format":"dynapoll-checkpoint","version":4}\n'}, "newer dynapoll"),
+            ({"tail": '{"format":"dynapoll-checkpoint","version":99}\n'}, "newer dynapoll"),
             ({"tail": "nonsense"}, "damaged"),
             ({"tail": 7}, "damaged"),
             ({"series": '[["gone", 1]]'}, "damaged"),

@@ -115,7 +115,8 @@ def test_a_long_page_of_simple_and_nested_items_comes_whole_and_in_order():
         for n in range(901)
     ]
     body = json.dumps({"Items": list(map(codec.encode_item, items)), "Count": 1}).encode()
-    assert codec.decode_page(body) == {codec.DECODED: items, "Count": 1}
+    page = codec.decode_page(body)
+    assert (page[codec.DECODED], page["Count"]) == (items, 1)
 
 
 def test_a_float_is_stored_as_it_prints():

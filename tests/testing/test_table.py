@@ -17,7 +17,7 @@ from tests.support.servers import free_port, process
 
 @pytest.mark.parametrize("backfill", [False, True])
 def test_an_outage_is_waited_out_on_a_manual_clock(dynapoll_table, clock, backfill):
-    with dynapoll.TablePoller(clock=clock) as poller:
+    with dynapoll.TablePoller(clock=clock, scan_rate=375) as poller:  # That is one segment.
         recorder = EventRecorder(poller)
         dynapoll_table.fail_next(6)
         poller.start_polling(backfill=backfill)

@@ -177,7 +177,8 @@ def test_listing_reads_by_the_workflow(make, proxy, kind, key):
         "bad": ("failed", key(3), key(3)),
     }
     # Two for each workflow, one to look further back in the long one, and the scan's last.
-    assert len(proxy.operations) <= 2 * 3 + 1 + 1
+    assert proxy.operations.count("DescribeTable") == 1  # For the table's capacity
+    assert len(proxy.operations) - 1 <= 2 * 3 + 1 + 1
 
 
 @pytest.mark.parametrize("prefix", [None, "E#"])
