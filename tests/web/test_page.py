@@ -266,7 +266,7 @@ def test_the_demo_fits_a_narrow_window_in_light_and_dark(page):
 
 def test_the_manuals_page_shows_each_event_once(dynapoll_table, page, serve):
     manual = (ROOT / "docs/browser.md").read_text(encoding="utf-8")
-    html, flask_app = re.findall(r"```(?:html|python\n# app\.py)\n(.*?)```", manual, re.DOTALL)
+    flask_app, html = re.findall(r"```(?:html|python\n# app\.py)\n(.*?)```", manual, re.DOTALL)
     names = {"__name__": "app"}
     exec(flask_app, names)
     dynapoll.configure(interval=0.05)
