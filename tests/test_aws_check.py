@@ -88,18 +88,15 @@ def test_it_tells_which_tier_of_bulk_import_writes_no_record(moto, serve):
             return exchange.reply(200, reply)
         return exchange.reply(status, body)
 
-    def start(TableName, InputS3Configuration, **_):
-        item = json.loads(objects[InputS3Configuration["S3KeyPrefix"]])["Item"]
-        table.db.put_item(TableName=TableName, Item=item)
-        return {"BulkOperationDescription": {"BulkOperationArn": "arn"}}
-
-    def checked(**request):
+    def start(**request):
         shape = table.db.meta.service_model.operation_model("StartBulkPutItems").input_shape
         validate_parameters(request, shape)
-        return start(**request)
+        item = json.loads(objects[request["InputS3Configuration"]["S3KeyPrefix"]])["Item"]
+        table.db.put_item(TableName=request["TableName"], Item=item)
+        return {"BulkOperationDescription": {"BulkOperationArn": "arn"}}
 
     with Table("us-east-1", None, serve(answer).url) as table:
-        table.db.start_bulk_put_items = checked
+        table.db.start_bulk_put_items = start
         table.db.describe_bulk_operation = lambda **_: {
             "BulkOperationDescription": {"BulkOperationStatus": "COMPLETED"}
         }

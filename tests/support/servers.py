@@ -112,9 +112,5 @@ def run(*arguments, **options):
     is_usual = all(environment.get(name) == value for name, value in _AT_START.items())
     if is_usual and options.keys() <= {"env"}:
         return forked.run(arguments, environment, timeout=90)
-    return run_afresh(*arguments, **options)
-
-
-def run_afresh(*arguments, **options):
-    command = [*DYNAPOLL, *map(str, arguments)]
+    command = [*DYNAPOLL, *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=90, **options)
