@@ -18,11 +18,9 @@ _EXPIRY_IS_ON = ("already enabled", "modified multiple times")
 STREAM = {"StreamEnabled": True, "StreamViewType": "NEW_AND_OLD_IMAGES"}
 
 
-def key_schema(partition_key: str, sort_key: str) -> list[Wire]:
-    return [
-        {"AttributeName": partition_key, "KeyType": "HASH"},
-        {"AttributeName": sort_key, "KeyType": "RANGE"},
-    ]
+def key_schema(partition_key: str, sort_key: str | None) -> list[Wire]:
+    keys = {"HASH": partition_key, "RANGE": sort_key}
+    return [{"AttributeName": name, "KeyType": role} for role, name in keys.items() if name]
 
 
 def key_names(description: Wire) -> tuple[str, str | None]:

@@ -16,7 +16,7 @@ class Table:
     connection: Connection
     name: str
     partition_key: str
-    sort_key: str
+    sort_key: str | None
     if_missing: str
     if_wrong_keys: str
 

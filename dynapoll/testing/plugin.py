@@ -74,6 +74,7 @@ def dynapoll_table(
 
     layout = _marked_options(request)
     key_types = {name: layout.pop(name) for name in _TYPE_OPTIONS if name in layout}
+    has_sort_key = layout.get("sort_key", "") is not None
     server = _dynapoll_server
     earlier_runs, earlier_settings = open_runs.copy(), {**loader.configured}
     with pytest.MonkeyPatch.context() as patch:
@@ -95,7 +96,7 @@ def dynapoll_table(
             for name, value in as_variables(config, ["table_name", *layout]).items():
                 patch.setenv(name, value)
             server.reset()
-            make_table(config, **key_types)
+            make_table(config, has_sort_key, **key_types)
             yield EmbeddedTable(server, config)
         finally:
             reset_polling_service()

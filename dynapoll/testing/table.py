@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import attrs
+
 from dynapoll._util.text import quoted
 from dynapoll.config import Config
 from dynapoll.dynamodb.codec import encode_item
@@ -87,7 +89,10 @@ def as_variables(config: Config, names: Iterable[str]) -> dict[str, str]:
 
 
 def make_table(
-    config: Config, partition_key_type: str = "text", sort_key_type: str | None = None
+    config: Config,
+    has_sort_key: bool,
+    partition_key_type: str = "text",
+    sort_key_type: str | None = None,
 ) -> None:
     """Makes the events table. Unless told, the sort key is text only if the settings need it."""
     needs_text = config.sort_key_prefix is not None or config.sort_key_format in _TEXT_FORMATS
@@ -102,4 +107,8 @@ def make_table(
         types[key] = _KEY_TYPES[kind]
     if needs_text and sort_key_type != "text":
         raise ConfigError("This sort_key_prefix or sort_key_format needs sort_key_type='text'.")
-    ensure_table(events_table(config), types, expire_by="ttl", StreamSpecification=STREAM)
+    table = events_table(config)
+    if not has_sort_key:
+        table = attrs.evolve(table, sort_key=None)
+        del types[config.sort_key]
+    ensure_table(table, types, expire_by="ttl", StreamSpecification=STREAM)

@@ -209,6 +209,12 @@ class TestTheMarker:
         dynapoll_table.put(item)
         assert dynapoll.get_dynamodb_resource().Table(dynapoll_table.name).scan()["Items"] == [item]
 
+    @pytest.mark.dynapoll_table(sort_key=None)
+    def test_can_leave_out_the_sort_key(self, dynapoll_table):
+        dynapoll_table.put({"PK": "a"}, {"PK": "a", "stock": 1})
+        events = dynapoll.follow_table(10, lambda: True)
+        assert [(e.action, e.key) for e in events] == [("insert", "a"), ("modify", "a")]
+
     @pytest.mark.dynapoll_table(sort_key="at")
     def test_outranks_earlier_settings_and_reaches_children(self, request):
         dynapoll.configure(partition_key="other")
