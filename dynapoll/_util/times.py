@@ -6,6 +6,12 @@ is taken to be in UTC here. ``events/since.py`` is stricter with one that a pers
 
 import re
 from datetime import UTC, datetime, timedelta
+from typing import Annotated
+
+import msgspec
+
+# Seconds since 1970, as stored. The upper bound keeps a damaged time from overflowing a datetime.
+UnixTime = Annotated[float, msgspec.Meta(ge=0, lt=1e11)]
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)

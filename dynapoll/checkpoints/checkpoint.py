@@ -66,6 +66,9 @@ class Checkpoint:
             raise CheckpointError(f"Can't open the checkpoint {name}: {_why(error)}.") from error
         try:
             contents = None if text is None else journal.parse(text)
+            if contents is not None and contents.is_only_a_start:
+                # It may be of a mistyped table, and correcting the name mustn't need a deletion.
+                contents = contents if contents.of == self._state.identity else None
             if contents is not None:
                 check_identity(contents.of, self._state.identity)
         except ValueError as error:

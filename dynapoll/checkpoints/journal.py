@@ -22,6 +22,8 @@ from dynapoll.checkpoints import delta
 
 FORMAT = "dynapoll-checkpoint"
 _VERSION = 4
+# The only member of the state of a run that has no position yet: when it began, in Unix time.
+BEGAN = "began"
 # The least room for deltas, in characters. Without it, a small snapshot would be rewritten at
 # nearly every save.
 _LEAST_ROOM = 4096
@@ -55,6 +57,10 @@ class Contents:
     state: Any
     # How many more characters may be appended before a new snapshot is due.
     room: int
+
+    @property
+    def is_only_a_start(self) -> bool:
+        return isinstance(self.state, dict) and self.state.keys() == {BEGAN}
 
 
 @attrs.frozen

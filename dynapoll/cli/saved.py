@@ -12,7 +12,7 @@ from dynapoll.checkpoints.checkpoint import refusal
 from dynapoll.cli.places import Place
 from dynapoll.errors import CheckpointError
 from dynapoll.run.parking import ParkingLot
-from dynapoll.run.state import PARKED, TAKEN, split
+from dynapoll.run.state import PARKED, TAKEN, means_no_position, split
 from dynapoll.streams import saved as table
 from dynapoll.workflows import snapshot as workflow
 
@@ -73,7 +73,7 @@ def saved_at(place: Place) -> Saved | None:
         taken = msgspec.convert(ours.get(TAKEN, {}), dict[str, list[str]])
         facts: list[tuple[str, object]] = [("position", "none saved yet")]
         through = None
-        if state or TAKEN not in ours:
+        if state or not means_no_position(ours):
             facts = list(_DESCRIBE[kind](state))
             through = table.handled_through(state) if kind == kinds.TABLE else None
         return Saved(kinds.NAMES[kind], contents.of, state, taken, lot, facts, through)

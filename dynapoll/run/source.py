@@ -200,6 +200,9 @@ class Source(abc.ABC, Generic[E]):
     # Where the caller asked to start, and where it starts otherwise. Both follow "Starting from".
     given_start: str | None = None
     default_start: str
+    # If it starts from now, the Unix time of the call. That is saved until there is a position,
+    # and a later run's is set back to it, so that "now" still means the first call.
+    began: float | None = None
 
     @property
     @abc.abstractmethod

@@ -11,7 +11,9 @@ from typing import Any, Self
 
 import msgspec
 
+from dynapoll._util.times import UnixTime
 from dynapoll.checkpoints.delta import Delta, copy_state, diff
+from dynapoll.checkpoints.journal import BEGAN
 from dynapoll.run.parking import ParkingLot
 from dynapoll.run.source import Source
 from dynapoll.run.takers import Taken, names_in
@@ -56,8 +58,9 @@ class RunState:
                 self._taken.setdefault(name, []).append(event_id)
 
     def snapshot(self) -> dict[str, Any] | None:
+        start = {} if self.source.began is None else {BEGAN: self.source.began}
         # Events can be partly taken before the source has any position.
-        return (self.source.snapshot() or {}) | self._ours() or None
+        return (self.source.snapshot() or start) | self._ours() or None
 
     def changes(self, saved: dict[str, Any]) -> Delta | None:
         position, before = split(saved)
@@ -79,7 +82,10 @@ class RunState:
             return
         # If nothing is saved now, then nothing that this run delivered was ever saved.
         position, ours = split(copy_state(self._inherited) if saved is None else saved)
-        if position or not (saved is None or TAKEN in ours):
+        if BEGAN in ours and self.source.began is not None:
+            self.source.began = min(self.source.began, msgspec.convert(ours[BEGAN], UnixTime))
+            self.origin = "when an earlier run began"
+        if position or not (saved is None or means_no_position(ours)):
             self.source.restore(position)
             self.origin = self.origin if saved is None else SAVED
         elif not is_first:
@@ -111,4 +117,10 @@ class RunState:
 def split(state: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the source's own part of a saved state, and the rest."""
     position = state.copy()
-    return position, {name: position.pop(name) for name in (PARKED, TAKEN) if name in position}
+    rest = {name: position.pop(name) for name in (PARKED, TAKEN, BEGAN) if name in position}
+    return position, rest
+
+
+def means_no_position(rest: dict[str, Any]) -> bool:
+    """Whether the rest of a state explains why it has no position, which is otherwise damage."""
+    return TAKEN in rest or BEGAN in rest

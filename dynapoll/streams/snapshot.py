@@ -15,6 +15,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from dynapoll._util.times import UnixTime
 from dynapoll.checkpoints.delta import Delta, diff
 from dynapoll.dynamodb import codec
 from dynapoll.streams.lineage import Lineage, Shard, State
@@ -36,15 +37,13 @@ _STATES = {frozenset(flags): state for state, flags in _FLAGS.items()}
 _AHEAD, _SCAN = "ahead", "scan"
 OWES = "owes_on_backfilled"
 
-# Seconds since 1970. The upper bound keeps a damaged time from overflowing a datetime.
-_Time = Annotated[float, msgspec.Meta(ge=0, lt=1e11)]
 # Sequence numbers have up to 40 digits, so they are stored as text.
 _SequenceNumber = Annotated[str, msgspec.Meta(pattern=r"\A\d+\Z")]
 
 
 class _StoredShard(msgspec.Struct):
     parent: str | None
-    through: _Time
+    through: UnixTime
     after: _SequenceNumber | None
     flags: frozenset[str]
 
@@ -73,11 +72,11 @@ class _StoredPosition(msgspec.Struct):
     """The whole state. The fields with defaults are missing from older releases' checkpoints."""
 
     stream: str
-    since: _Time | None
-    listed_at: _Time
+    since: UnixTime | None
+    listed_at: UnixTime
     shards: dict[str, _StoredShard]
     backfill: _StoredBackfill | None
-    handled_through: _Time | None = None
+    handled_through: UnixTime | None = None
     generation: int = 0
     owes_on_backfilled: bool | None = None
     ahead: dict[str, dict[str, Any]] = {}
