@@ -1,12 +1,11 @@
 import contextlib
-import functools
 import gc
 import os
 import shutil
+import tempfile
 import threading
 import uuid
 
-import botocore.session
 import hypothesis
 import pytest
 
@@ -15,8 +14,9 @@ from dynapoll.dynamodb.codec import encode_item
 from dynapoll.dynamodb.retry import call_with_retries
 from dynapoll.dynamodb.target import events_table
 from dynapoll.testing import ManualClock
-from tests.support import http, servers, sizes
+from tests.support import forked, http, servers, sizes, thrift
 from tests.support.memory import MemoryTable
+from tests.support.postgres import find_postgres, postgres
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -28,9 +28,14 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-# Most tests make new boto3 sessions, and each would parse botocore's JSON files again, which takes
-# more CPU than a typical test. The loader holds only those files: no settings or credentials.
-botocore.session.create_loader = functools.cache(botocore.session.create_loader)
+thrift.apply()
+
+
+def pytest_configure(config):
+    if not (sizes.IS_FULL or forked.is_available()):
+        config.add_cleanup((stack := contextlib.ExitStack()).close)
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(forked.warm_process(servers.ROOT, f"{folder}/socket"))
 
 
 def pytest_collection_finish():
@@ -147,6 +152,13 @@ def ministack(tmp_path_factory):
     )
     with servers.ministack(tmp_path_factory.mktemp("ministack")) as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    need(find_postgres(), "PostgreSQL: its server, and psycopg")
+    with postgres() as cluster:
+        yield cluster
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import collections
 import json
 import re
 import signal
-import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -14,7 +13,7 @@ from botocore.validate import validate_parameters
 
 from tests.aws_check.bulk import bulk_import
 from tests.aws_check.table import Table, mark_of
-from tests.support.servers import ROOT, process
+from tests.support.servers import ROOT, complete, process
 
 COMMAND = [sys.executable, "-m", "tests.aws_check"]
 
@@ -24,7 +23,7 @@ def command(url, *more):
 
 
 def run(arguments):
-    return subprocess.run(arguments, capture_output=True, text=True, timeout=100, cwd=ROOT)
+    return complete(arguments, 100, cwd=ROOT)
 
 
 def findings(result):

@@ -3,8 +3,8 @@
 import inspect
 import os
 import re
+import shlex
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,11 +14,18 @@ import pytest
 import dynapoll
 from dynapoll import changes, testing
 from tests.conftest import need
-from tests.support.servers import DYNAPOLL, ROOT, on_a_port, run
+from tests.support import forked
+from tests.support.servers import DYNAPOLL, ROOT, complete, on_a_port, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(python|sh|output)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 SAVE_AS = re.compile(r"# (add to )?(\S+\.py)\n")
+# In a quick run, these shell functions stand in for the programs.
+FORKS = f"""
+python() {{ {shlex.join([sys.executable, "-SP", forked.__file__])} "$@"; }}
+dynapoll() {{ python -m dynapoll "$@"; }}
+pytest() {{ python -m pytest "$@"; }}
+"""
 
 
 def read(page):
@@ -26,7 +33,7 @@ def read(page):
 
 
 def succeed(*command):
-    result = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    result = complete(command, 100)
     assert result.returncode == 0, f"{command[-1]}\n{result.stdout}\n{result.stderr}"
     return result.stdout
 
@@ -44,7 +51,7 @@ def test_the_snippets_run(page, dynapoll_table, monkeypatch, stack):
         text = text.replace("localhost:3001", f"127.0.0.1:{port}")
     for language, code in BLOCK.findall(text):
         if language == "sh":
-            printed = succeed("sh", "-ec", code)
+            printed = succeed("sh", "-ec", FORKS * forked.is_available() + code)
         elif language == "output":  # An ellipsis stands for any text within a line.
             assert re.fullmatch(".*".join(map(re.escape, code.split("…"))), printed), printed
         elif target := SAVE_AS.match(code):

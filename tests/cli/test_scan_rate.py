@@ -62,7 +62,7 @@ def stored(serve_table):  # noqa: F811
     table = serve_table()
     table.skew = -HOUR
     table.fill(1, 2, 3)
-    table.skew = 0
+    table.skew, table.skips_a_second = 0, False
     return table
 
 

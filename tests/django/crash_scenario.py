@@ -2,13 +2,12 @@
 
 import contextlib
 import os
-import subprocess
 import sys
 import time
 
 from tests.support import stream_hosts
 from tests.support.crashes import Scenario
-from tests.support.servers import ROOT
+from tests.support.servers import ROOT, complete
 from tests.support.stream import Simulator
 
 BLOWS = ["kill", "freeze", "terminate", "restart_the_database"]
@@ -37,7 +36,7 @@ class Commands(Scenario):
         environment = os.environ | project_environment(self.cluster)
         # So that a holder that is frozen in a batch loses it, after one and a half leases.
         environment["PGOPTIONS"] = "-c idle_in_transaction_session_timeout=1500"
-        subprocess.run([*_MANAGE, "migrate", "--run-syncdb", "-v0"], env=environment, check=True)
+        complete([*_MANAGE, "migrate", "--run-syncdb"], env=environment).check_returncode()
         url = self.stack.enter_context(stream_hosts.on_loopback(self.simulator))
         log = self.stack.enter_context(open("copies.log", "w"))  # noqa: SIM115
         flags = ["--checkpoint", "db:mirror", "--lease", 1, "--since", "oldest"]

@@ -1,7 +1,6 @@
 """``DatabaseCheckpoint`` on real databases. Django is global, so it runs in children."""
 
 import os
-import subprocess
 import sys
 from importlib.util import find_spec
 from itertools import product
@@ -12,18 +11,10 @@ import pytest
 from tests.conftest import need
 from tests.django.crash_scenario import BLOWS, Commands, project_environment
 from tests.support.mariadb import find_mariadb, mariadb
-from tests.support.postgres import find_postgres, postgres
-from tests.support.servers import ROOT
+from tests.support.servers import ROOT, complete
 
 
-@pytest.fixture
-def cluster():
-    need(find_postgres(), "PostgreSQL: its server, and psycopg")
-    with postgres() as cluster:
-        yield cluster
-
-
-@pytest.fixture
+@pytest.fixture(scope="module")
 def mariadb_port():
     need(find_mariadb(), "MariaDB: its server, and PyMySQL")
     with mariadb() as port:
@@ -45,12 +36,12 @@ def test_inside_a_project(suite, database, request):
     cluster = request.getfixturevalue("cluster") if database == "postgres" else None
     port = request.getfixturevalue("mariadb_port") if database == "mariadb" else ""
     path = ROOT / f"tests/django/inside_{suite}.py"
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", path]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-o", "addopts=", path]
     environment = os.environ | project_environment(cluster, port)
     if suite == "pool":
         need(django.VERSION >= (5, 1) and find_spec("psycopg_pool"), "Django 5.1 and psycopg-pool")
         environment["MIRROR_POOL_SIZE"] = "1"
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    result = complete(command, 300, env=environment)
     assert result.returncode == 0, result.stdout + result.stderr
 
 

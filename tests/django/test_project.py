@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.servers import process
+from tests.support.servers import complete, process
 
 FILES = {
     "settings.py": """
@@ -71,7 +71,7 @@ MANAGE = [sys.executable, "-m", "django"]
 
 
 def manage(*arguments):
-    return subprocess.run([*MANAGE, *arguments], capture_output=True, text=True, timeout=90)
+    return complete([*MANAGE, *arguments])
 
 
 def shell(script):

@@ -2,19 +2,10 @@ import pytest
 from click.testing import CliRunner
 
 from dynapoll.cli import main
-from tests.conftest import need
 from tests.support.copies import PostgresCopy, SqliteCopy
-from tests.support.postgres import find_postgres, postgres
 from tests.support.servers import DYNAPOLL, process
 from tests.support.stream import Simulator
 from tests.support.stream_hosts import lock, on_loopback
-
-
-@pytest.fixture(scope="package")
-def cluster():
-    need(find_postgres(), "PostgreSQL: its server, and psycopg")
-    with postgres() as cluster:
-        yield cluster
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
@@ -26,6 +17,14 @@ def copy(request, tmp_path):
 
 class Served(Simulator):
     """A simulator that a test may write to while it is being read."""
+
+    # A backfill waits until the second in which it began has passed, so that passes at once.
+    skips_a_second = True
+
+    def answer(self, operation, body):
+        reply = super().answer(operation, body)
+        self.skew += self.skips_a_second and operation == "DescribeTable"
+        return reply
 
     def put(self, item):
         with lock:

@@ -112,6 +112,7 @@ def test_a_position_that_cannot_be_used_is_named_by_its_place(table):
 
 
 def test_only_a_terminal_is_shown_the_progress_of_a_backfill(table, on_terminal):  # noqa: F811
+    table.skips_a_second = False
     table.fill(*range(1200))
     status, _, raw = on_terminal("mirror", "copy.db", "--no-follow")
     assert status == 0

@@ -1,7 +1,6 @@
 """Several tables in one process, and the names that their copies get."""
 
 import re
-import subprocess
 import sys
 import urllib.request
 from pathlib import Path
@@ -12,7 +11,7 @@ from click.testing import CliRunner
 from dynapoll.cli import main
 from tests.mirror.conftest import Served, await_line, catch_up, item, mirror
 from tests.support.copies import SqliteCopy
-from tests.support.servers import eventually, free_port
+from tests.support.servers import complete, eventually, free_port
 from tests.support.stream_hosts import on_loopback
 
 BOTH = "--table", "orders", "--table", "User"
@@ -107,5 +106,5 @@ def test_other_commands_refuse_a_second_table(tables, command):
 def test_a_django_command_refuses_a_second_table(tables):
     Path("project.py").write_text("INSTALLED_APPS = ['dynapoll.django']")
     command = [sys.executable, "-m", "django", "dynapoll_tail", "--settings=project", "--all"]
-    result = subprocess.run([*command, *BOTH], capture_output=True, text=True, timeout=60)
+    result = complete([*command, *BOTH])
     assert (result.returncode, "--table is given more than once" in result.stderr) == (2, True)

@@ -177,7 +177,9 @@ def call_for(store, function, *arguments):
     """Django is global, so its store is used in a child, whose database is ``django.db``."""
     if store != "django":
         return function(*arguments)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up_django) as child:
+    forks = multiprocessing.get_context("forkserver")
+    forks.set_forkserver_preload([__name__, "dynapoll.django.command", "django.db.migrations"])
+    with ProcessPoolExecutor(1, forks, _set_up_django) as child:
         return child.submit(function, *arguments).result()
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.mirror.conftest import catch_up, cluster, copy, mirror  # noqa: F401
+from tests.mirror.conftest import catch_up, copy, mirror  # noqa: F401
 from tests.released import copies
 from tests.support.copies import in_order
 

@@ -153,15 +153,18 @@ def test_a_trimmed_log_keeps_its_tasks_its_trim_point_and_its_later_changes(
 
 
 @pytest.fixture
-def check_resuming(dynapoll_table, monkeypatch):
-    monkeypatch.delenv("AWS_ENDPOINT_URL_DYNAMODB_STREAMS", raising=False)
-    url = dynapoll_table.endpoint_url
-    record.events_table("number")
-    restore_table("checkpoints-dynamodb.json", url)
-    with contextlib.closing(sqlite3.connect("django.db")) as database:
-        database.executescript(Path("checkpoints-django.sql").read_text())
-
+def check_resuming(request, monkeypatch):
     def check(resume, scene, store):
+        url = None
+        if scene == "workflow" or store == "dynamodb":
+            url = request.getfixturevalue("dynapoll_table").endpoint_url
+            monkeypatch.delenv("AWS_ENDPOINT_URL_DYNAMODB_STREAMS")
+            record.events_table("number")
+        if store == "dynamodb":
+            restore_table("checkpoints-dynamodb.json", url)
+        if store == "django":
+            with contextlib.closing(sqlite3.connect("django.db")) as database:
+                database.executescript(Path("checkpoints-django.sql").read_text())
         before = json.loads(Path("delivered.json").read_text())[f"{scene} {store}"]
         everything, rest, again = positions.call_for(store, resume, scene, store, url)
         assert rest

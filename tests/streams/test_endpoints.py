@@ -1,11 +1,14 @@
 """Which host a table's stream is asked at. A hook answers every request, so none is sent."""
 
+import io
 import socket
 from pathlib import Path
 
 import boto3
 import botocore.config
 import pytest
+from botocore.awsrequest import AWSResponse
+from urllib3 import HTTPResponse
 
 import dynapoll
 from dynapoll import SourceError, follow_table
@@ -28,13 +31,17 @@ def server(monkeypatch):
 def hosts_asked(**settings):
     """Reads the table. Returns its events, and the URLs used for DynamoDB and for the stream."""
     session, hosts = boto3.Session(), {}
-    session.events.register(
-        "before-send",
-        lambda request, event_name, **_: hosts.update({event_name.split(".")[1]: request.url}),
-    )
-    session.events.register("before-send", stream_hosts._answer)
+
+    def answer(request, event_name, **_):
+        _, service, operation = event_name.split(".")
+        hosts[service] = request.url
+        status, headers, body = stream_hosts.answer_as_hooked(operation, request.body)
+        raw = HTTPResponse(io.BytesIO(body), preload_content=False)
+        return AWSResponse(request.url, status, headers, raw)
+
+    session.events.register("before-send", answer)
     dynapoll.configure()
-    events = list(follow_table(20, lambda: True, session=session, **settings))
+    events = list(follow_table(20, lambda: True, session=session, stream_delay=0, **settings))
     return events, [hosts[name].rstrip("/") for name in ("dynamodb", "dynamodb-streams")]
 
 

@@ -1,15 +1,11 @@
 """A table in memory behind a real boto3 session, for tests that steer single requests."""
 
 import functools
-import io
 import json
 import threading
 
-import boto3
-from botocore.awsrequest import AWSResponse
-from urllib3 import HTTPResponse
-
 import dynapoll
+from tests.support.in_memory import session_answered_by
 
 
 class MemoryTable:
@@ -50,16 +46,16 @@ class MemoryTable:
         self.before_reply = hang
         return gate
 
-    def answer(self, request, **_):
-        query = json.loads(request.body)
+    def answer(self, request):
+        query = json.loads(request)
         if "KeyConditionExpression" not in query:
-            return _response(request, 400, {"__type": "AccessDeniedException", "message": "No"})
+            return 400, {}, b'{"__type": "AccessDeniedException", "message": "No"}'
         self.queries.append(query)
         status, body = 200, self._page(query)
         if code := self.failures.pop(0) if self.failures else self.refuse(query, body["Items"]):
             status, body = 400, {"__type": code, "message": "Refused"}
         self.before_reply(query)
-        return _response(request, status, body)
+        return status, {}, json.dumps(body).encode()
 
     def _page(self, query):
         values = query["ExpressionAttributeValues"]
@@ -78,16 +74,9 @@ class MemoryTable:
         return body
 
 
-def _response(request, status, body):
-    raw = HTTPResponse(io.BytesIO(json.dumps(body).encode()), preload_content=False)
-    return AWSResponse(request.url, status, {}, raw)
-
-
 @functools.cache
 def _session():
-    session = boto3.Session("fake", "fake", region_name="us-east-1")
-    session.events.register("before-send.dynamodb", lambda **kw: MemoryTable.current.answer(**kw))
-    return session
+    return session_answered_by(lambda _, body: MemoryTable.current.answer(body))
 
 
 class Gate:

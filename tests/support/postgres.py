@@ -34,7 +34,7 @@ class Cluster:
         )
 
     def start(self):
-        options = f"-h 127.0.0.1 -p {self.port} -k ''"
+        options = f"-h 127.0.0.1 -p {self.port} -k '' -c fsync=off"
         self._run("pg_ctl", "start", "-o", options, "-l", f"{self._folder}/data/log")
 
     def stop(self):

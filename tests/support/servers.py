@@ -14,18 +14,16 @@ from tests.support import forked
 
 ROOT = Path(__file__).parents[2]
 DYNAPOLL = [sys.executable, "-m", "dynapoll"]
-# Python reads these only as it starts.
-_AT_START = {
-    name: os.environ.get(name) for name in ("LANG", "LC_ALL", "PYTHONIOENCODING", "PYTHONUTF8")
-}
 
 
 def eventually(condition, timeout=20):
     """Wait for what announces itself in no other way, and return its value."""
-    deadline = real_monotonic() + timeout
+    began = real_monotonic()
     while not (value := condition()):
-        assert real_monotonic() < deadline, "the condition never came true"
-        threading.Event().wait(0.005)
+        waited = real_monotonic() - began
+        assert waited < timeout, "the condition never came true"
+        # Asking can be costly, so a long wait asks less often.
+        threading.Event().wait(min(0.005 + waited / 10, 0.1))
     return value
 
 
@@ -43,7 +41,7 @@ def _listening(port):
 def process(command, **options):
     """A child that doesn't outlive the block."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-    with subprocess.Popen(list(map(str, command)), **options) as child:
+    with forked.popen(list(map(str, command)), **options) as child:
         try:
             yield child
         finally:
@@ -106,11 +104,13 @@ def ministack(folder):
         yield f"http://127.0.0.1:{port}"
 
 
+def complete(command, timeout=90, **options):
+    """Runs a child to its end, and returns what ``subprocess.run`` would."""
+    with process(command, **options) as child:
+        outputs = child.communicate(timeout=timeout)
+    return subprocess.CompletedProcess(command, child.returncode, *outputs)
+
+
 def run(*arguments, **options):
-    """The command line, to its end. It is a fork, unless only a new process can be as asked."""
-    arguments, environment = list(map(str, arguments)), options.get("env", os.environ)
-    is_usual = all(environment.get(name) == value for name, value in _AT_START.items())
-    if is_usual and options.keys() <= {"env"}:
-        return forked.run(arguments, environment, timeout=90)
-    command = [*DYNAPOLL, *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=90, **options)
+    """The command line, to its end."""
+    return complete([*DYNAPOLL, *arguments], **options)

@@ -2,18 +2,15 @@
 
 import contextlib
 import functools
-import io
 import socket
 import threading
 import time
 
-import boto3
 import botocore.session
-from botocore.awsrequest import AWSResponse
-from urllib3 import HTTPResponse
 
 import dynapoll
 from tests.support import http
+from tests.support.in_memory import session_answered_by
 
 # Guards every simulator. Hold it to change one while a poller may be reading.
 lock = threading.RLock()
@@ -36,18 +33,14 @@ def botocore_has_at_timestamp():
     return "AT_TIMESTAMP" in model.shape_for("ShardIteratorType").enum
 
 
+def answer_as_hooked(operation, body):
+    with lock:
+        return _hooked.answer(operation, body)
+
+
 @functools.cache
 def _session():
-    session = boto3.Session("fake", "fake", region_name="us-east-1")
-    session.events.register("before-send", _answer)
-    return session
-
-
-def _answer(request, event_name, **_):
-    with lock:
-        status, headers, body = _hooked.answer(event_name.rpartition(".")[2], request.body)
-    raw = HTTPResponse(io.BytesIO(body), preload_content=False)
-    return AWSResponse(request.url, status, headers, raw)
+    return session_answered_by(answer_as_hooked)
 
 
 class _KeptAlive(http.Exchange):

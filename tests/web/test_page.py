@@ -50,7 +50,7 @@ def test_a_click_shows_whole_items_and_a_reload_keeps_them(dynapoll_table, make_
         shown = map(copied, copy_buttons(page).all())
         assert [json.loads(text, parse_float=Decimal) for text in shown] == items
         page.reload()
-    rows(page).last.click()
+    rows(page).nth(2).click()
     assert json.loads(copied(copy_buttons(page, "empty"))) == [{}, []]
     assert json.loads(copied(copy_buttons(page)))["log"] == "a\n" * 100_000
     assert page.locator("#items *").count() < 1000
