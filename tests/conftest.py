@@ -14,7 +14,7 @@ from dynapoll.dynamodb.codec import encode_item
 from dynapoll.dynamodb.retry import call_with_retries
 from dynapoll.dynamodb.target import events_table
 from dynapoll.testing import ManualClock
-from tests.support import forked, http, servers, sizes, thrift
+from tests.support import forked, http, in_memory, servers, sizes, thrift
 from tests.support.memory import MemoryTable
 from tests.support.postgres import find_postgres, postgres
 
@@ -92,6 +92,7 @@ def isolated(monkeypatch, tmp_path):
     dynapoll.reset_polling_service()
     dynapoll.reset_dynamodb_resource()
     dynapoll.configure()
+    in_memory.answers.clear()
     for thread in set(threading.enumerate()) - before:
         thread.join(5)
         assert not thread.is_alive(), f"{thread.name} was leaked"

@@ -117,7 +117,7 @@ def test_a_limit_fails_while_nothing_is_saved(simulator):
     simulator.turn_off()
     with dynapoll.TablePoller() as poller:
         poller.subscribe(print, lambda error: None)
-        poller.start_polling(checkpoint="place")
+        poller.start_polling("oldest", checkpoint="place")
         status, said = checkpoint("show", "place", "--max-behind", "1d")
         [shown] = as_json("show", "place", "--json")
     assert (status, "has nothing saved yet" in said) == (1, True)

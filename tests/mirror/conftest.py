@@ -1,7 +1,9 @@
 import pytest
 from click.testing import CliRunner
 
+import dynapoll
 from dynapoll.cli import main
+from tests.support import in_memory
 from tests.support.copies import PostgresCopy, SqliteCopy
 from tests.support.servers import DYNAPOLL, process
 from tests.support.stream import Simulator
@@ -51,6 +53,7 @@ def serve_table(stack, monkeypatch):
         table = Served(**options)
         monkeypatch.setenv("DYNAPOLL_ENDPOINT_URL", stack.enter_context(on_loopback(table)))
         monkeypatch.setenv("DYNAPOLL_INTERVAL", "0.05")
+        dynapoll.configure(session=in_memory.session())
         return table
 
     return serve

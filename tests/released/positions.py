@@ -15,10 +15,11 @@ import os
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import dynapoll
 from dynapoll.testing import ManualClock
-from tests.support import http, stream_hosts
+from tests.support import in_memory, stream_hosts
 from tests.support.stream import HOUR, Simulator
 
 # Keys so long that a workflow's checkpoint doesn't fit in DynamoDB's head item.
@@ -53,22 +54,20 @@ class World:
 
     @contextlib.contextmanager
     def settings(self, scene):
-        with http.serving(self._answer) as server:
-            table = WORKFLOWS if scene == "workflow" else self.stream.name
-            yield {"endpoint_url": server.url, "table_name": table}
+        url = self.dynamodb_url or in_memory.NOWHERE
+        table = WORKFLOWS if scene == "workflow" else self.stream.name
+        with mock.patch.dict(in_memory.answers, {url: self._answer}):
+            yield {"session": in_memory.session(), "endpoint_url": url, "table_name": table}
 
     def _now(self):
         return self.time + (time.monotonic() - self.running_since if self.running_since else 0)
 
-    def _answer(self, exchange):
-        request = json.loads(exchange.body)
+    def _answer(self, operation, body):
+        request = json.loads(body)
         if "RequestItems" in request or request.get("TableName") not in {None, self.stream.name}:
-            exchange.forward(self.dynamodb_url)
-            return
+            return None
         with stream_hosts.lock:
-            status, headers, body = self.stream.answer(exchange.operation, exchange.body)
-        exchange.send_response = exchange.send_response_only  # The other adds this machine's Date.
-        exchange.reply(status, body, headers)
+            return self.stream.answer(operation, body)
 
 
 def workflow(world):

@@ -12,7 +12,7 @@ from urllib3 import HTTPResponse
 
 import dynapoll
 from dynapoll import SourceError, follow_table
-from tests.support import stream_hosts
+from tests.support import in_memory, stream_hosts
 from tests.support.memory import stamps
 from tests.support.stream import Simulator
 
@@ -35,7 +35,7 @@ def hosts_asked(**settings):
     def answer(request, event_name, **_):
         _, service, operation = event_name.split(".")
         hosts[service] = request.url
-        status, headers, body = stream_hosts.answer_as_hooked(operation, request.body)
+        status, headers, body = in_memory.answers[in_memory.ANY](operation, request.body)
         raw = HTTPResponse(io.BytesIO(body), preload_content=False)
         return AWSResponse(request.url, status, headers, raw)
 

@@ -1,11 +1,9 @@
 """A table in memory behind a real boto3 session, for tests that steer single requests."""
 
-import functools
 import json
 import threading
 
-import dynapoll
-from tests.support.in_memory import session_answered_by
+from tests.support import in_memory
 
 
 class MemoryTable:
@@ -13,8 +11,6 @@ class MemoryTable:
 
     ``before_reply`` runs once the items are chosen.
     """
-
-    current = None
 
     def __init__(self):
         self.items = {}
@@ -24,9 +20,7 @@ class MemoryTable:
         self.before_reply = lambda query: None
         # Gives the error code, if any, with which to refuse a page of these items.
         self.refuse = lambda query, items: None
-        MemoryTable.current = self
-        # Nothing listens there: the session's hook answers first.
-        dynapoll.configure(session=_session(), endpoint_url="http://127.0.0.1:1")
+        in_memory.answer_everything(self.answer)
 
     def put(self, *stamps, kind="note", workflow="wf"):
         for stamp in stamps:
@@ -46,7 +40,7 @@ class MemoryTable:
         self.before_reply = hang
         return gate
 
-    def answer(self, request):
+    def answer(self, operation, request):
         query = json.loads(request)
         if "KeyConditionExpression" not in query:
             return 400, {}, b'{"__type": "AccessDeniedException", "message": "No"}'
@@ -72,11 +66,6 @@ class MemoryTable:
                 name: page[-1][name] for name in ("workflow_id", "timestamp")
             }
         return body
-
-
-@functools.cache
-def _session():
-    return session_answered_by(lambda _, body: MemoryTable.current.answer(body))
 
 
 class Gate:

@@ -8,22 +8,21 @@ import time
 
 import botocore.session
 
-import dynapoll
-from tests.support import http
-from tests.support.in_memory import session_answered_by
+from tests.support import http, in_memory
 
 # Guards every simulator. Hold it to change one while a poller may be reading.
 lock = threading.RLock()
-_hooked = None
 
 
 def hook(simulator):
     """Have dynapoll's requests answered by this simulator, with no socket. Returns it."""
-    global _hooked
-    _hooked = simulator
-    # Nothing listens there: the session's hook answers first.
-    dynapoll.configure(session=_session(), endpoint_url="http://127.0.0.1:1")
+    in_memory.answer_everything(functools.partial(_answer, simulator))
     return simulator
+
+
+def _answer(simulator, operation, body):
+    with lock:
+        return simulator.answer(operation, body)
 
 
 @functools.cache
@@ -31,16 +30,6 @@ def botocore_has_at_timestamp():
     """Older ones refuse to send that type of iterator."""
     model = botocore.session.get_session().get_service_model("dynamodbstreams")
     return "AT_TIMESTAMP" in model.shape_for("ShardIteratorType").enum
-
-
-def answer_as_hooked(operation, body):
-    with lock:
-        return _hooked.answer(operation, body)
-
-
-@functools.cache
-def _session():
-    return session_answered_by(answer_as_hooked)
 
 
 class _KeptAlive(http.Exchange):
@@ -55,15 +44,14 @@ class _KeptAlive(http.Exchange):
 
 @contextlib.contextmanager
 def on_loopback(simulator, before_reply=lambda: None):
-    """Serve it with keep-alive, and give the URL."""
+    """Serve it with keep-alive, and give the URL. ``in_memory.session()`` reaches it directly."""
 
     def answer(exchange):
         server.requests.clear()
         connections.add(exchange.connection)
         if not exchange.body:  # The client was killed in the middle of its request.
             return
-        with lock:
-            status, headers, body = simulator.answer(exchange.operation, exchange.body)
+        status, headers, body = _answer(simulator, exchange.operation, exchange.body)
         if simulator.latency:
             time.sleep(simulator.latency)
         before_reply()
@@ -72,9 +60,11 @@ def on_loopback(simulator, before_reply=lambda: None):
     connections = set()
     with http.serving(answer) as server:
         server.RequestHandlerClass = _KeptAlive
+        in_memory.answers[server.url] = functools.partial(_answer, simulator)
         try:
             yield server.url
         finally:
+            in_memory.answers.pop(server.url, None)
             # A connection that a client keeps open would keep its thread here alive.
             for connection in connections.copy():
                 with contextlib.suppress(OSError):

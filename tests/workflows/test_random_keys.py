@@ -33,9 +33,11 @@ class AnyKeys(MemoryTable):
         start = query.get("ExclusiveStartKey", {}).get("timestamp") or values.get(":lastTimestamp")
         keys = sorted(self.items, reverse=not query["ScanIndexForward"])
         if start:
-            keys = [key for key in keys if key > codec.decode(start)]
+            start = codec.decode(start)
+            keys = [key for key in keys if key > start]
         if through := values.get(":through"):
-            keys = [key for key in keys if key <= codec.decode(through)]
+            through = codec.decode(through)
+            keys = [key for key in keys if key <= through]
         return {"Items": [self.items[key] for key in keys[: query.get("Limit")]]}
 
 
