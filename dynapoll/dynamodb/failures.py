@@ -84,6 +84,11 @@ def ignoring(*codes: str) -> Iterator[None]:
             raise
 
 
+def is_outage(error: Exception) -> bool:
+    """Whether the table may have been away, and so may be new. A throttled one is still there."""
+    return getattr(error, "code", None) not in THROTTLED
+
+
 def blames_credentials(cause: Exception) -> bool:
     """Whether new credentials might help. They won't after a denial, since AWS knew the old."""
     return _is_expiry(cause) or _is_rejection(cause) or _code(cause) in _NO_CREDENTIALS

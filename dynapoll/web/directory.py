@@ -23,7 +23,7 @@ import attrs
 
 from dynapoll._util.monotonic import real_monotonic
 from dynapoll.config import Config
-from dynapoll.dynamodb.failures import THROTTLED
+from dynapoll.dynamodb.failures import is_outage
 from dynapoll.dynamodb.paced import PacedReads
 from dynapoll.errors import DynapollError
 from dynapoll.events import DynamoDbEvent, Key
@@ -200,22 +200,29 @@ class Directory:
         self._is_working = True
 
     def _work(self, job: Callable[[], None]) -> None:
-        problem, is_outage = None, False
+        problem, had_outage = None, False
         try:
             job()
         except DynapollError as error:
-            problem, is_outage = str(error), getattr(error, "code", None) not in THROTTLED
+            problem, had_outage = str(error), is_outage(error)
         finally:
             with self._lock:
                 self._error, self._watch_due = problem, real_monotonic() + _LEAST_REST
-                # After an outage the table may be a new one, so it is scanned soon.
-                if is_outage or (self._is_scanning and (self._scan is not None or self._is_split)):
-                    self._scan_due = self._watch_due
-                    is_cut = is_outage and bool(self._found)
-                    self._is_split = self._scan is not None and (self._is_split or is_cut)
-                elif self._is_scanning:
-                    self._scan_due = inf if self._stream_suffices else self._next_scan()
+                self._schedule_scan(had_outage=had_outage)
                 self._is_working = self._is_scanning = False
+
+    def _schedule_scan(self, *, had_outage: bool) -> None:
+        """Decides, as a job ends, when to scan next. Call it with the lock held."""
+        if self._scan is not None and had_outage and self._found:
+            self._is_split = True
+        # A scan must go on if it was interrupted, and be repeated if it was split.
+        is_incomplete = self._is_scanning and (self._scan is not None or self._is_split)
+        if had_outage or is_incomplete:
+            self._scan_due = self._watch_due
+        elif self._is_scanning:
+            self._scan_due = inf if self._stream_suffices else self._next_scan()
+        if self._scan is None:
+            self._is_split = False
 
     def _go_on_with(self, scan: WorkflowScan) -> None:
         """Runs a scan to its end, and then drops the entries of workflows that it didn't find.

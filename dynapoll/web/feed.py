@@ -16,7 +16,7 @@ from collections.abc import Generator, Iterator
 
 import attrs
 
-from dynapoll.dynamodb.failures import THROTTLED
+from dynapoll.dynamodb.failures import is_outage
 from dynapoll.errors import DynapollError
 from dynapoll.events import DynamoDbEvent, check_workflow_id
 from dynapoll.run.loop import Run
@@ -26,22 +26,22 @@ from dynapoll.sinks.foreground import Foreground
 from dynapoll.sinks.iteration import Iteration
 from dynapoll.web import messages
 from dynapoll.web.directory import Directory
-from dynapoll.web.receipts import Receipt
-from dynapoll.web.stream import Stream
 from dynapoll.workflows.outcome import outcome_of
 from dynapoll.workflows.source import WorkflowSource
 
 _EVENTS_IN_A_CHUNK = 200
 
 
-class Feed(Stream):
+class Feed:
     """It goes on after a terminal event, since a run may be tried again under the same id."""
 
-    def __init__(self, workflow_id: str, heartbeat: float, directory: Directory) -> None:
+    def __init__(self, workflow_id: str, directory: Directory) -> None:
         check_workflow_id(workflow_id)
         schema = directory.keys()
-        endless = attrs.evolve(schema.config, complete_types=(), error_types=(), idle_timeout=None)
-        super().__init__(schema.partition(workflow_id), heartbeat, endless)
+        self._workflow_id = schema.partition(workflow_id)
+        self._config = attrs.evolve(
+            schema.config, complete_types=(), error_types=(), idle_timeout=None
+        )
         self._with_endings, self._directory = schema.config, directory
         self._spans = messages.SpanChanges()
         # The last error, and the time of the last read that had worked before it.
@@ -50,7 +50,7 @@ class Feed(Stream):
         self._has_read = self._is_whole = self._had_outage = False
         self._told = ""
 
-    def _texts(self, receipt: Receipt | None) -> Generator[str, None, None]:
+    def texts(self) -> Generator[str, None, None]:
         source = None
         try:
             while True:
@@ -79,7 +79,7 @@ class Feed(Stream):
         def on_error(error: DynapollError) -> None:
             self._error, self._failed_after = error, run.stats.last_success
             # Reading everything again would only make throttling worse.
-            self._had_outage |= self._is_whole and getattr(error, "code", None) not in THROTTLED
+            self._had_outage |= self._is_whole and is_outage(error)
 
         sink = Iteration(run, Foreground(on_error=on_error, patience=WAIT_SLICE))
         with contextlib.closing(sink.pages()) as pages:

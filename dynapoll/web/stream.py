@@ -56,6 +56,25 @@ def event_stream(
     return without_blanks(stream.chunks(last_event_id))
 
 
+def with_heartbeats(
+    texts: Generator[str, None, None], every: float
+) -> Generator[bytes, None, None]:
+    """Yields the texts as bytes, and a heartbeat after ``every`` seconds of quiet.
+
+    While there is nothing to send, ``texts`` yields "" every ``WAIT_SLICE`` seconds. That becomes
+    an empty chunk, which gives the caller a chance to stop.
+    """
+    yield _HEARTBEAT.encode()  # Most servers send the headers only with the first bytes.
+    sent_at = real_monotonic()
+    with contextlib.closing(texts):
+        for text in texts:
+            if text or real_monotonic() - sent_at >= every - WAIT_SLICE:
+                yield (text or _HEARTBEAT).encode()
+                sent_at = real_monotonic()
+            else:
+                yield b""
+
+
 def without_blanks(chunks: Generator[bytes, None, None]) -> Generator[bytes, None, None]:
     """Yields the chunks that aren't empty. Closing the result closes ``chunks`` too."""
     with contextlib.closing(chunks):
@@ -84,21 +103,8 @@ class Stream:
         return Stream(workflow_id, heartbeat, resolve(config, settings))
 
     def chunks(self, last_event_id: str | None) -> Generator[bytes, None, None]:
-        """Yields the response's bytes, resuming from ``last_event_id`` if possible.
-
-        While there is nothing to send, it yields an empty chunk every ``WAIT_SLICE`` seconds, which
-        gives the caller a chance to stop.
-        """
-        yield _HEARTBEAT.encode()  # Most servers send the headers only with the first bytes.
-        sent_at = real_monotonic()
-        with contextlib.closing(self._texts(read_receipt(last_event_id))) as texts:
-            for text in texts:
-                is_due = real_monotonic() - sent_at >= self._heartbeat - WAIT_SLICE
-                if text or is_due:
-                    yield (text or _HEARTBEAT).encode()
-                    sent_at = real_monotonic()
-                else:
-                    yield b""
+        """Returns the response's bytes, resuming from ``last_event_id`` if possible."""
+        return with_heartbeats(self._texts(read_receipt(last_event_id)), self._heartbeat)
 
     def _texts(self, receipt: Receipt | None) -> Generator[str, None, None]:
         """Resumes from the receipt or, if that doesn't fit the table, starts from the beginning."""

@@ -25,6 +25,7 @@ from dynapoll.errors import InputError, SourceError
 from dynapoll.web.directory import Directory
 from dynapoll.web.feed import Feed
 from dynapoll.web.server import Request, Server
+from dynapoll.web.stream import with_heartbeats
 
 # A browser makes six connections to one server, and needs one to spare for pages and the list.
 MOST_STREAMS = 5
@@ -101,7 +102,7 @@ class _Request(Request):
 
     def _stream(self, workflow_id: str) -> None:
         try:
-            stream = Feed(workflow_id, _HEARTBEAT, self.server.directory)
+            feed = Feed(workflow_id, self.server.directory)
         except InputError as error:
             return self._say(400, str(error))
         except SourceError as error:
@@ -113,7 +114,7 @@ class _Request(Request):
             )
         try:
             self.begin(200, {"Content-Type": "text/event-stream; charset=utf-8"})
-            with contextlib.closing(stream.chunks(None)) as chunks:
+            with contextlib.closing(with_heartbeats(feed.texts(), _HEARTBEAT)) as chunks:
                 for chunk in chunks:
                     if not self.server.is_open:
                         break
