@@ -2,15 +2,18 @@
 
 import functools
 import shlex
+from datetime import datetime
 from decimal import Decimal
 
 import pytest
+from freezegun import freeze_time
 
 import dynapoll
 from dynapoll.cli import main
 from dynapoll.terminal.lines import EventLines
 from dynapoll.testing import make_event
 from tests.cli.test_table import make_table
+from tests.support.servers import ROOT
 
 KEY = {"workflow_id": "u1"}
 
@@ -21,6 +24,21 @@ def changes(old, new, width=200):
     lines = ["".join(text for text, _ in line) for line in drawn]
     assert max(map(len, lines)) < width
     return " ".join(line.strip() for line in lines).partition("modified ")[2]
+
+
+def test_the_manuals_sample_is_what_is_drawn():
+    settings = {"partition_key": "PK", "sort_key": "SK"}
+    old = {"PK": "USER#1", "SK": "PROFILE", "role": "member", "nick": "Ada", "tags": {"alpha"}}
+    old["address"] = {"city": "London"}
+    admin = old | {"role": "admin"}
+    moved = admin | {"address": {"city": "New York"}, "tags": {"alpha", "beta"}, "team": "core"}
+    del moved["nick"]
+    lines, drawn = EventLines(dynapoll.load_config(**settings)), ""
+    for time, before, after in [("16:47:10", old, admin), ("16:47:12", admin, moved)]:
+        with freeze_time(datetime.fromisoformat(f"2026-01-01 {time}").astimezone()):
+            for line in lines.draw(make_event(after, previous=before, **settings), 80):
+                drawn += "".join(text for text, _ in line).rstrip() + "\n"
+    assert f"```text\n{drawn}```" in (ROOT / "docs/command-line.md").read_text(encoding="utf-8")
 
 
 def nested(value):
