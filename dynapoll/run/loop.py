@@ -300,7 +300,9 @@ class Run(Generic[E]):
         checkpoint = self.checkpoint
         if now >= self._progress_due:
             self._progress_due = now + PROGRESS_EVERY if self.source.mark_progress() else inf
-            if not (checkpoint and checkpoint.store.saves_progress):
+            if not (
+                checkpoint and (checkpoint.store.saves_progress or self.state.has_only_a_start)
+            ):
                 return now
         self._is_occupied = checkpoint is not None
         with self._using_store():

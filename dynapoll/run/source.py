@@ -200,8 +200,7 @@ class Source(abc.ABC, Generic[E]):
     # Where the caller asked to start, and where it starts otherwise. Both follow "Starting from".
     given_start: str | None = None
     default_start: str
-    # If it starts from now, the Unix time of the call. That is saved until there is a position,
-    # and a later run's is set back to it, so that "now" still means the first call.
+    # If it starts from now, the Unix time of the call. That is saved until there is a position.
     began: float | None = None
 
     @property
@@ -243,6 +242,9 @@ class Source(abc.ABC, Generic[E]):
         """Returns text by which a later run can recognise the event."""
 
     # Only a table overrides the rest. Any thread may read the members of ``Stats``.
+
+    def go_back_to(self, began: float) -> None:
+        """Takes an earlier run's ``began``, so that "now" still means the first call."""
 
     # Returns an event's partition key. Without this, all events have one order, and so there can
     # be no workers and no parking.

@@ -42,6 +42,8 @@ class RunState:
         self._left: dict[str, Any] | None = None
         self._inherited: dict[str, Any] = {}
         self._has_loaded = False
+        # If so, ``began`` is saved even once it is None, to replace any time that was saved before.
+        self._starts_from_now = source.began is not None
 
     def recall(self, event: object, now: float) -> Taken | None:
         self._recall_until = min(self._recall_until, now + _RECALL_FOR)
@@ -58,9 +60,13 @@ class RunState:
                 self._taken.setdefault(name, []).append(event_id)
 
     def snapshot(self) -> dict[str, Any] | None:
-        start = {} if self.source.began is None else {BEGAN: self.source.began}
+        start = {BEGAN: self.source.began} if self._starts_from_now else {}
         # Events can be partly taken before the source has any position.
         return (self.source.snapshot() or start) | self._ours() or None
+
+    @property
+    def has_only_a_start(self) -> bool:
+        return self._starts_from_now and self.source.snapshot() is None
 
     def changes(self, saved: dict[str, Any]) -> Delta | None:
         position, before = split(saved)
@@ -78,12 +84,14 @@ class RunState:
 
     def restore(self, saved: dict[str, Any] | None) -> None:
         is_first, self._has_loaded = not self._has_loaded, True
+        if saved is not None and saved.keys() == {BEGAN} and self._inherited:
+            saved = None  # The position that this run took over is further on.
         if saved is None and is_first:
             return
         # If nothing is saved now, then nothing that this run delivered was ever saved.
         position, ours = split(copy_state(self._inherited) if saved is None else saved)
-        if BEGAN in ours and self.source.began is not None:
-            self.source.began = min(self.source.began, msgspec.convert(ours[BEGAN], UnixTime))
+        if (began := ours.get(BEGAN)) is not None and self.source.began is not None:
+            self.source.go_back_to(msgspec.convert(began, UnixTime))
             self.origin = "when an earlier run began"
         if position or not (saved is None or means_no_position(ours)):
             self.source.restore(position)

@@ -60,8 +60,6 @@ class Context:
         self.on_new_backfill: Callable[[], None] = lambda: None
         # Called with the time of each write whose event is finished, to measure the lag.
         self.on_written_at: Callable[[float], None] = lambda time: None
-        # The seconds by which an earlier run, which ended with no position, began before this one.
-        self.head_start: Callable[[], float] = lambda: 0
         # Whether an ``event_types`` filter needs more of this table's items than their keys.
         self.filters_by_image: Callable[[TableInfo], bool] = lambda table: False
         self.warn: Callable[[str], None] = lambda text: None

@@ -155,7 +155,7 @@ class TableCursor:
             try:
                 if table.stream is None:
                     raise self._no_stream(table)
-                position = self.start.position(table, context.head_start())
+                position = self.start.position(table)
             except SourceError as error:
                 context.is_dead_end = error.code != NO_STREAM
                 yield Fail(error)

@@ -243,12 +243,12 @@ class Start:
     def at(cls, when: When) -> "Start":
         return cls(None if when.time is None else when.time / 1e6, when.age, when.oldest)
 
-    def position(self, table: TableInfo, head_start: float = 0) -> TablePosition:
+    def position(self, table: TableInfo) -> TablePosition:
         """Returns the position at which a new run begins, or raises ``SourceError``.
 
         "Now" and an age count from the call that started the run. The default start is
         ``CLOCK_SLACK`` before that, rounded down, which takes in the 5 to 6 seconds before the
-        call. ``head_start`` sets it back by that many seconds, but not to before the stream began.
+        call.
         """
         assert table.stream is not None
         if self.oldest:
@@ -258,7 +258,7 @@ class Start:
         else:
             since = table.called_at - (self.age or 0) if self.time is None else self.time
             _check_in_stream(since, table)
-        since = math.floor(max(since - head_start, min(since, table.stream_made - CLOCK_SLACK)))
+        since = math.floor(since)
         return TablePosition(
             table.stream, since, Lineage(since), Backfill() if self.backfill else None
         )

@@ -79,9 +79,8 @@ class TableSource(Source[DynamoDbEvent]):
         # The server's times at which the last finished event was written, and was finished.
         self._last: tuple[float, float] | None = None
         self._start = Start.of(since, backfill)
-        # Until a reply has come, the server's time is this machine's.
-        self._called = self._reader.called_at + self._server_offset
-        self.began = self._called if self._start == Start() else None
+        if self._start == Start():
+            self.began = self._reader.called_at + self._server_offset
         self.given_start = "backfill=True" if backfill else None
         if since is not None:
             self.given_start = f"since={quoted(str(since))}"
@@ -98,7 +97,7 @@ class TableSource(Source[DynamoDbEvent]):
     @property
     def behind(self) -> float:
         if (position := self._cursor.position) is None:
-            return real_monotonic() - self._reader.called_at + self._head_start()
+            return real_monotonic() - self._reader.called_at
         return max(real_monotonic() + self._server_offset - position.progress(), 0)
 
     @property
@@ -164,6 +163,11 @@ class TableSource(Source[DynamoDbEvent]):
     def start_over(self) -> None:
         self._start_at(self._start, None)
 
+    def go_back_to(self, began: float) -> None:
+        if self.began is not None and began < self.began:
+            self._reader.called_at -= self.began - began
+            self.began = began
+
     def carry_on(self, previous: Self) -> None:
         """Takes over from the same poller's previous run, so that nothing is missed or repeated.
 
@@ -179,18 +183,15 @@ class TableSource(Source[DynamoDbEvent]):
             self._start_at(Start(), theirs.position)
         elif not (theirs.context.is_dead_end or is_told):
             self._reader = Reader(self._config, previous._reader.called_at)
-            self._start, self._called, self.began = theirs.start, previous._called, previous.began
+            self._start, self.began = theirs.start, previous.began
             self.start_over()
 
     def _start_at(self, start: Start, position: TablePosition | None) -> None:
         context = Context(self.name, self._config.on_gap, self._has_on_backfilled)
-        context.on_written_at, context.head_start = self._note_delivery, self._head_start
+        context.on_written_at = self._note_delivery
         context.filters_by_image = self._filters_by_image
         context.warn = partial(logger.warning, "Polling %s. %s", quoted(self.name))
         self._cursor = TableCursor(context, start, position)
-
-    def _head_start(self) -> float:
-        return 0 if self.began is None else self._called - self.began
 
     def _filters_by_image(self, table: TableInfo) -> bool:
         return self._has_type_filter() and self._config.type_attribute not in table.keys
@@ -204,6 +205,8 @@ class TableSource(Source[DynamoDbEvent]):
         return reply, reply.date - real_monotonic()
 
     def _learn_of_table(self, table: TableInfo) -> None:
+        if table.stream is None:  # The user is told to turn one on, and a later run starts afresh.
+            self.began = None
         if table.partition_type is not None:
             self._on_partition_type(table.partition_type)
         will_be_refused = self._config.on_gap == "backfill" or self._filters_by_image(table)
