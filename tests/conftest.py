@@ -2,6 +2,7 @@ import contextlib
 import gc
 import os
 import shutil
+import sys
 import tempfile
 import threading
 import uuid
@@ -32,7 +33,8 @@ thrift.apply()
 
 
 def pytest_configure(config):
-    if not (sizes.IS_FULL or forked.is_available()):
+    # macOS's system libraries can crash in a fork.
+    if sys.platform == "linux" and not (sizes.IS_FULL or forked.is_available()):
         config.add_cleanup((stack := contextlib.ExitStack()).close)
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         stack.enter_context(forked.warm_process(servers.ROOT, f"{folder}/socket"))

@@ -2,7 +2,8 @@
 
 That skips most of a short child's work, while it still has its own state, signals and output. A
 test that is about starting or leaving Python needs a real process, and so uses ``subprocess``.
-Only a quick run has a warm process. In a full run or a benchmark, every child is a real one.
+All forks share one hash seed. Only a quick run on Linux has a warm process, and otherwise
+every child is a real one.
 """
 
 import contextlib
@@ -26,6 +27,9 @@ _AT_START = {
 def warm_process(root, address):
     """Starts one for this process and its children. It ends when its input closes."""
     environment = {name: value for name, value in _AT_START.items() if value is not None}
+    # It makes clients, which could otherwise ask the machine's metadata service about its region.
+    environment |= dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"], os.devnull)
+    environment["AWS_EC2_METADATA_DISABLED"] = "true"
     with socket.create_server(address, family=socket.AF_UNIX) as listener:
         command = [sys.executable, "-m", "tests.support.warm", str(listener.fileno())]
         options = {"stdin": subprocess.PIPE, "pass_fds": [listener.fileno()], "env": environment}
@@ -41,7 +45,7 @@ def is_available():
 
 def popen(command, **options):
     """Returns a ``Popen``. It is a fork, unless only a new process can be as asked."""
-    environment = options.get("env") or os.environ
+    environment = options.setdefault("env", os.environ)
     can_fork = (
         is_available()
         and command[0] == sys.executable
@@ -62,7 +66,7 @@ class _Fork(subprocess.Popen):
         self._line = socket.socket(socket.AF_UNIX)
         self._line.connect(os.environ[_ADDRESS])
         socket.send_fds(self._line, [b"."], streams)
-        order = [command[1:], os.path.abspath(folder or "."), dict(environment or os.environ)]
+        order = [command[1:], os.path.abspath(folder or "."), dict(environment)]
         self._line.sendall(json.dumps(order, default=str).encode() + b"\n")
         self.pid = self._receive()
         self._close_pipe_fds(*pipes)
@@ -71,7 +75,10 @@ class _Fork(subprocess.Popen):
         return int(self._line.recv(12, socket.MSG_WAITALL))
 
     def _has_ended(self, timeout):
-        if self.returncode is None and select.select([self._line], [], [], timeout)[0]:
+        if (
+            self.returncode is None
+            and select.select([self._line], [], [], timeout and max(timeout, 0))[0]
+        ):
             with self._line:
                 self.returncode = self._receive()
         return self.returncode is not None

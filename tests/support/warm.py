@@ -87,17 +87,21 @@ def _run(arguments, folder, environment, streams):
             main = sys.modules["__main__"] = types.ModuleType("__main__")
             exec(code, vars(main))
         case [path, *_]:
-            sys.argv[:] = arguments
+            sys.argv[:], sys.path[0] = arguments, os.path.dirname(os.path.abspath(path))
             runpy.run_path(path, run_name="__main__")
 
 
 @atexit.register
 def _leave():
     """This is registered first, so it runs last. It skips freeing all that was imported."""
-    for stream in sys.stdout, sys.stderr:
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
-    os._exit(_status)
+    status = _status
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except OSError:
+        status = 120  # As Python's own exit gives.
+    finally:
+        os._exit(status)
 
 
 if __name__ == "__main__":
@@ -106,4 +110,6 @@ if __name__ == "__main__":
         _run(*_await_an_order(socket.socket(fileno=int(sys.argv[1]))))
         _status = 0
     except SystemExit as stop:
-        _status = int(stop.code or 0)
+        if isinstance(stop.code, str):
+            raise  # Python prints it, and the status stays 1.
+        _status = stop.code or 0
