@@ -57,6 +57,12 @@ def test_the_start_is_saved_at_once_so_a_crash_keeps_it(simulator, start, store)
     assert (shown.exit_code, "none saved yet" in shown.output) == (0, True)
 
 
+def test_a_start_by_a_clock_that_was_fast_skips_nothing(write, stop_in_an_outage, start):
+    stop_in_an_outage(ago=-600)
+    write(1)
+    assert numbers(start()[1].events) == [1]
+
+
 def test_it_is_as_far_behind_as_the_first_run_would_be(simulator, stop_in_an_outage, start):
     stop_in_an_outage(ago=600)
     simulator.failures["DescribeTable"] = ["InternalServerError"]

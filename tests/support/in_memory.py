@@ -5,6 +5,7 @@ doesn't address, sign or send them, which would be most of the CPU of a test tha
 """
 
 import functools
+from urllib.parse import urlsplit
 
 import boto3
 from botocore.awsrequest import HeadersDict
@@ -40,7 +41,7 @@ class _Client:
             operation, self._serializer.serialize_to_request(params, model)["body"]
         )
         if not given:
-            assert self.meta.endpoint_url.startswith(("http://127.0.0.1:", "http://localhost:"))
+            assert urlsplit(self.meta.endpoint_url).hostname in {"127.0.0.1", "localhost"}
             return super()._make_api_call(operation, params)
         status, headers, body = given
         reply, ours = {"status_code": status, "headers": HeadersDict(headers), "body": body}, {}
