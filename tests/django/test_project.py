@@ -170,6 +170,7 @@ def test_exit_statuses_are_tails(moto_table, command):
     ]
     results = [manage(command, *arguments) for arguments in cases]
     assert [result.returncode for result in results] == [1, 124, 3, 0]
+    assert "The workflow 'wf' failed." in results[0].stderr
     assert not any("Traceback" in result.stderr for result in results)
 
 
