@@ -1,9 +1,11 @@
+import sys
 import threading
 
 import pytest
 
 from dynapoll.testing import EventRecorder
 from tests.support.memory import stamps
+from tests.support.servers import complete
 
 USERS_SUITE = """
 import boto3, dynapoll, freezegun, moto, pytest
@@ -107,6 +109,19 @@ def test_an_assert_that_fails_in_a_callback_fails_its_test_and_no_other(pytester
     result = pytester.runpytest_subprocess()
     result.assert_outcomes(failed=6, passed=2, errors=1)
     result.stdout.fnmatch_lines(['>*assert "found" == "wanted"'])
+
+
+def test_the_embedded_server_outlives_a_ctrl_c_that_is_handled(pytester):
+    pytester.makepyfile("""
+        import os, signal, dynapoll
+        def test_interrupted(dynapoll_table):
+            signal.signal(signal.SIGINT, lambda *_: None)
+            os.killpg(0, signal.SIGINT)  # A terminal signals the whole group.
+            dynapoll_table.fail_next(1, "ThrottlingException")
+            dynapoll.emit("wf", "note")
+    """)
+    result = complete([sys.executable, "-m", "pytest"], start_new_session=True)
+    assert result.returncode == 0, result.stdout
 
 
 def test_an_unused_plugin_imports_nothing_and_a_missing_extra_is_named(pytester):
