@@ -14,13 +14,14 @@ def on_terminal(monkeypatch):
     for name, value in {"COLUMNS": "100", "TZ": "UTC", "TERM": "xterm"}.items():
         monkeypatch.setenv(name, value)
 
-    def run(*arguments):
+    def run(*arguments, watch=lambda raw: None):
         ours, theirs = pty.openpty()
         raw = b""
         with process([*DYNAPOLL, *arguments], stdout=theirs, stderr=theirs) as child:
             while child.poll() is None or select.select([ours], [], [], 0)[0]:
                 if select.select([ours], [], [], 0.05)[0]:
                     raw += os.read(ours, 65536)
+                    watch(raw)
         os.close(ours), os.close(theirs)
         text = raw.decode()
         return (

@@ -62,7 +62,7 @@ def stored(serve_table):  # noqa: F811
     table = serve_table()
     table.skew = -HOUR
     table.fill(1, 2, 3)
-    table.skew, table.skips_a_second = 0, False
+    table.skew = 0
     return table
 
 
@@ -141,8 +141,9 @@ def test_a_throttled_verify_obeys_a_signal(stored, number, status):
 
 
 def test_tail_removes_its_bar_before_it_prints(stored, on_terminal):
-    status, _, raw = on_terminal("tail", "--all", "--backfill", "--no-follow")
-    assert (status, "\rBackfilling [----------] about 0% done" in raw) == (0, True)
+    watch = stored.hold_scans_until(bar := "\rBackfilling [----------] about 0% done")
+    status, _, raw = on_terminal("tail", "--all", "--backfill", "--no-follow", watch=watch)
+    assert (status, bar in raw) == (0, True)
     kept = [line.rpartition("\r\x1b[K")[2] for line in raw.split("\r\n")]
     assert not any("Backfilling" in line for line in kept)
 

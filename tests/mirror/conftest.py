@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 from click.testing import CliRunner
 
@@ -20,13 +22,20 @@ def copy(request, tmp_path):
 class Served(Simulator):
     """A simulator that a test may write to while it is being read."""
 
-    # A backfill waits until the second in which it began has passed, so that passes at once.
-    skips_a_second = True
+    _may_scan = None
 
     def answer(self, operation, body):
+        if operation == "Scan" and self._may_scan and not self._may_scan.wait(20):
+            self._may_scan.set()  # So that the test fails, and doesn't hang.
         reply = super().answer(operation, body)
-        self.skew += self.skips_a_second and operation == "DescribeTable"
+        # A backfill waits until the second in which it began has passed, so that passes at once.
+        self.skew += operation == "DescribeTable"
         return reply
+
+    def hold_scans_until(self, words):
+        """Returns a function to give a command's output to. Scans wait until it has the words."""
+        self._may_scan = threading.Event()
+        return lambda output: words.encode() in output and self._may_scan.set()
 
     def put(self, item):
         with lock:

@@ -112,11 +112,10 @@ def test_a_position_that_cannot_be_used_is_named_by_its_place(table):
 
 
 def test_only_a_terminal_is_shown_the_progress_of_a_backfill(table, on_terminal):  # noqa: F811
-    table.skips_a_second = False
     table.fill(*range(1200))
-    status, _, raw = on_terminal("mirror", "copy.db", "--no-follow")
-    assert status == 0
-    assert "\rBackfilling [----------] about 0% done, 0 items in this run\x1b[K" in raw
+    watch = table.hold_scans_until(bar := "\rBackfilling [----------] about 0% done, ")
+    status, _, raw = on_terminal("mirror", "copy.db", "--no-follow", watch=watch)
+    assert (status, bar in raw, ", 0 items in this run\x1b[K" in raw) == (0, True, True)
     assert "\r\x1b[K" in raw.partition("The backfill has finished")[0]
     assert "\r" not in catch_up(SqliteCopy("other.db")).output
 
