@@ -118,6 +118,10 @@ def test_a_batch_that_outlasts_the_lease_keeps_it_and_blocks_nobody():
         execute("SET innodb_lock_wait_timeout = 1" if is_mysql else "SET lock_timeout = '1s'")
         with pytest.raises(CommandError, match="Gave up"):
             call_command(Mirror(), "wf", checkpoint="db:mirror", lease=1, timeout=3, stderr=notes)
+        if not is_mysql:  # Nor is the rival's lease thread left waiting for the row.
+            with connection.cursor() as cursor:
+                cursor.execute("SELECT 1 FROM pg_locks WHERE NOT granted")
+                assert cursor.fetchall() == []
 
     notes = io.StringIO()
     assert run(Mirror(5, lambda: elsewhere(rival)), lease=1) == ""

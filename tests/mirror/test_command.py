@@ -58,6 +58,7 @@ def test_a_password_is_never_printed_or_made_into_a_file(table, tmp_path, argume
     ("arguments", "status", "words"),
     [
         ([], 2, "Give one TARGET"),
+        (["a.db", "--table", "postgresql://127.0.0.1:1/db"], 2, "address as TARGET, and not as"),
         ([":memory:"], 2, "the path of a SQLite file"),
         (["a.db", "--into", "é" * 32], 2, "1 to 63 bytes"),
         (["a.db", "--into", " "], 2, "1 to 63 bytes"),
