@@ -111,8 +111,8 @@ def test_a_transaction_that_is_lost_again_and_again_backs_off():
 
 
 def test_a_batch_whose_save_is_refused_is_undone():
-    run(Mirror(5, lambda: Checkpoint.objects.update(holder="rival")), lease=1)
-    assert rows() == ALL
+    run(command := Mirror(5, lambda: Checkpoint.objects.update(holder="rival")), lease=1)
+    assert (rows(), command.announced, command.handled.count(5)) == (ALL, ALL, 2)
 
 
 @only_on("postgresql")

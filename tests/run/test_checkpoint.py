@@ -75,10 +75,12 @@ def state_with(**fields):
         (lambda document: "", "damaged"),
         (lambda document: json.dumps(document)[:-9], "damaged"),
         (lambda document: '{"name": "a package"}', "damaged"),
+        (lambda document: json.dumps(document | {"format": "another"}), "isn't in the .* format"),
         (lambda document: json.dumps(document | {"version": 99}), "newer dynapoll"),
         (lambda document: json.dumps(document | {"state": None}), "damaged"),
         (state_with(seen=[2, 1]), "damaged"),
         (state_with(seen=[1, None]), "damaged"),
+        (state_with(held=[{"item": {"timestamp": {"S": "text"}}, "late": False}]), "damaged"),
         (state_with(outcome="maybe"), "damaged"),
     ],
 )
