@@ -94,6 +94,17 @@ class TestFaults(OnDynalite):
         sources.put(4)
         assert stamps(former.seen.wait_for(count=2, timeout=20)) == [1, 4]
 
+    def test_a_last_save_that_keeps_failing_is_an_error(self, sources, start, read_all):
+        sources.pass_on = when(is_save, fail)
+        sources.put(1)
+        poller = start(lease=600)
+        poller.seen.wait_for(timeout=20)
+        assert poller.stop_polling(20)
+        assert isinstance(error := poller.seen.errors[-1], CheckpointError)
+        assert "Can't save" in str(error)
+        sources.pass_on = forward
+        assert read_all() == [1]
+
     def test_a_save_that_arrives_after_a_takeover_is_refused(
         self, sources, start, own_link, stored
     ):

@@ -74,6 +74,11 @@ def test_a_failure_is_one_line_and_a_status(monkeypatch, arguments, status, word
     assert (result.returncode, words in line) == (status, True)
 
 
+def test_watching_without_a_key_names_the_variable():
+    result = run("changes", "watch", "http://127.0.0.1:1")
+    assert (result.returncode, "Set DYNAPOLL_API_KEY" in result.stderr) == (2, True)
+
+
 def test_record_says_when_it_has_made_a_log_and_trim_says_what_it_dropped():
     first, second = (run("changes", "record", "task.created", task).stderr for task in "ab")
     assert (first, second) == (f"Made a new change log: {Path('changes.db').absolute()}\n", "")

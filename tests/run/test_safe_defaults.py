@@ -142,7 +142,7 @@ def test_run_raises_the_error_that_ended_it(memory, make_service):
 
 def test_run_is_refused_in_a_callback(events, service):
     service.subscribe(lambda event: service.run("wf"))
-    with pytest.raises(ReceiverError, match="would wait for itself"):
+    with pytest.raises(ReceiverError, match=r"run\(\) in a callback would wait for itself"):
         service.run("wf")
 
 
