@@ -80,7 +80,8 @@ def _backfilling(copy):
 
     with (
         world.served(fail_later_scans) as flags,
-        process([*DYNAPOLL, "mirror", copy.target, *flags]) as child,
+        # At this rate the scan has one segment, so its first pages are known.
+        process([*DYNAPOLL, "mirror", copy.target, "--scan-rate", 375, *flags]) as child,
     ):
         eventually(lambda: len(copy.items() or ()) == PAGES_COPIED * PAGE)
         child.terminate()

@@ -14,7 +14,9 @@ class Exchange(BaseHTTPRequestHandler):
     """One request, with ways to answer it."""
 
     def do_GET(self):
-        self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.body = self.rfile.read(length := int(self.headers.get("Content-Length", 0)))
+        if len(self.body) < length:  # The client was killed in the middle of its request.
+            return
         self.query = dict(parse_qsl(urlsplit(self.path).query))
         self.operation = self.headers.get("X-Amz-Target", "").rpartition(".")[2]
         self.server.requests.append(self)

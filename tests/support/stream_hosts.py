@@ -49,8 +49,6 @@ def on_loopback(simulator, before_reply=lambda: None):
     def answer(exchange):
         server.requests.clear()
         connections.add(exchange.connection)
-        if not exchange.body:  # The client was killed in the middle of its request.
-            return
         status, headers, body = _answer(simulator, exchange.operation, exchange.body)
         if simulator.latency:
             time.sleep(simulator.latency)
