@@ -173,6 +173,7 @@ def test_since_works_as_people_type_it(feed, log, typed):
         ("since=null", "since"),
         ("since=1701011200123", "since"),
         ("since=07/02/2026", "since"),
+        ("since=2026-366", "since"),
         ("since=2025-366T00:00Z", "since"),
         ("since=%FF%00", "since"),
         ("since=9999-12-31T23:59:59-23:00", "time zone"),

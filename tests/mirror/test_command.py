@@ -116,7 +116,9 @@ def test_only_a_terminal_is_shown_the_progress_of_a_backfill(table, on_terminal)
     table.fill(*range(1200))
     watch = table.hold_scans_until(bar := "\rBackfilling [----------] about 0% done, ")
     status, _, raw = on_terminal("mirror", "copy.db", "--no-follow", watch=watch)
-    assert (status, bar in raw, ", 0 items in this run\x1b[K" in raw) == (0, True, True)
+    assert status == 0
+    # While one segment's request is held, the others may be waiting for their share of the rate.
+    assert f"{bar}0 items in this run\x1b[K" in raw.replace("held back by scan_rate, ", "")
     assert "\r\x1b[K" in raw.partition("The backfill has finished")[0]
     assert "\r" not in catch_up(SqliteCopy("other.db")).output
 
